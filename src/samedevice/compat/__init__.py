@@ -1,0 +1,1 @@
+"""Every private torch API and version difference."""

@@ -1,0 +1,1 @@
+"""From a fault to its cause: the line that must change, and how."""

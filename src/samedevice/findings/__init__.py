@@ -1,0 +1,1 @@
+"""Plain records, and the catalogue of rules. Imports no torch."""

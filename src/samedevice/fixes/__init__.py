@@ -1,0 +1,1 @@
+"""Source edits that remove the cause of a finding."""

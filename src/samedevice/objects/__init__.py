@@ -1,0 +1,1 @@
+"""One walker over Python objects, and what is built on it."""

@@ -1,0 +1,1 @@
+"""From a fault to a call that the device accepts."""

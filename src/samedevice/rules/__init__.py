@@ -1,0 +1,1 @@
+"""What CUDA accepts, as tables and pure functions."""

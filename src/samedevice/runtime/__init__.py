@@ -1,0 +1,1 @@
+"""Assembles a device, the watch and a fault handler into `check`, `healing` and `virtual_gpus`."""

@@ -1,0 +1,1 @@
+"""The single interception point, and the history of every tensor."""

@@ -1,0 +1,23 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+HAS_CUDA = torch.cuda.device_count() > 0
+ON_NULL_RUNTIME = HAS_CUDA and torch.cuda.get_device_name() == "null device"
+AVAILABLE = {"cuda": HAS_CUDA, "nullrt": ON_NULL_RUNTIME, "gpu": HAS_CUDA and not ON_NULL_RUNTIME}
+
+if ON_NULL_RUNTIME:
+    torch.backends.cudnn.enabled = False
+
+
+def pytest_runtest_setup(item):
+    for marker, available in AVAILABLE.items():
+        if item.get_closest_marker(marker) and not available:
+            pytest.skip(f"needs {marker}")
