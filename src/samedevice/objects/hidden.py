@@ -1,0 +1,141 @@
+"""Find the layers, parameters and tensors of a model that `model.to()` cannot see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from samedevice.compat.modules import plain_attributes, registered_members
+from samedevice.objects.layout import ATOMS, layout_of
+from samedevice.objects.walk import Node, children, is_a, walk
+
+MEMBER_TYPES = (nn.Module, Tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Hidden:
+    """A layer, parameter or tensor that only a plain attribute leads to."""
+
+    value: nn.Module | Tensor
+    owner: nn.Module
+    attribute: str
+    node: Node
+
+    @property
+    def path(self) -> str:
+        """The way from the model, such as `.encoder.tables[0]`."""
+        return self.node.path
+
+
+def hidden_members(model: nn.Module) -> Iterator[Hidden]:
+    """Yield each hidden member of `model` once, also from inside hidden layers.
+
+    A hidden layer is one entry; what it registers is not listed again. Aliases of registered
+    things are left out, and so is what the model only refers to: its parent, an optimizer, a
+    trainer.
+    """
+    yield from Survey(model).hidden
+
+
+def module_paths(model: nn.Module) -> dict[int, str]:
+    """The path of every registered submodule, by its `id`; the model's own is ""."""
+    paths: dict[int, str] = {}
+    for node in _registered(Node(model), set()):
+        if is_a(node.value, nn.Module):
+            paths[id(node.value)] = paths[id(node.parent.value)] + node.step if node.parent else ""
+    return paths
+
+
+class Survey:
+    """One pass over a model that tells its registered parts from its hidden ones."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.hidden: list[Hidden] = []
+        self.modules: list[Node] = []  # the model's and those of its hidden layers
+        self.outsiders: set[int] = set()  # ids of the objects that it only refers to
+        self._seen: set[int] = set()
+        self._include(Node(model))
+        for module in self.modules:  # grows as hidden layers turn up
+            for name, value in plain_attributes(module.value).items():
+                if type(value) not in ATOMS:
+                    self._search(module.value, Node(value, module, name, is_attribute=True))
+        self._drop_parts_of_later_layers()
+
+    def _include(self, layer: Node) -> None:
+        self.modules += (n for n in _registered(layer, self._seen) if is_a(n.value, nn.Module))
+
+    def _search(self, owner: nn.Module, attribute: Node) -> None:
+        pending = [(attribute, False)]
+        while pending:
+            node, is_in_helper = pending.pop()
+            value = node.value
+            if id(value) in self._seen:
+                continue
+            is_new_helper = not is_in_helper and _is_helper(value)
+            if self._is_outsider(value, is_new_helper):
+                self._seen.add(id(value))
+                self.outsiders.add(id(value))
+            elif is_a(value, MEMBER_TYPES):
+                if not self._only_regroups(value):
+                    self.hidden.append(Hidden(value, owner, attribute.key, node))
+                self._include(node)
+            else:
+                self._seen.add(id(value))
+                pending += ((n, is_in_helper or is_new_helper) for n in reversed(children(node)))
+
+    def _is_outsider(self, value: Any, is_helper: bool) -> bool:
+        if is_a(value, nn.Module):
+            return any(module is self.model for module in value.modules())
+        return is_a(value, Optimizer) or (is_helper and self._drives_model(value))
+
+    def _drives_model(self, helper: Any) -> bool:
+        """Whether an object is a trainer of some kind, and not a part of the model."""
+        holds_model = holds_other_layers = False
+        for node in walk(helper, enter=lambda node: not is_a(node.value, nn.Module)):
+            value = node.value
+            if is_a(value, (Optimizer, DataLoader)):
+                return True
+            if is_a(value, nn.Module):
+                if self._is_outsider(value, is_helper=False):
+                    holds_model = True
+                elif id(value) not in self._seen:
+                    holds_other_layers = True
+        is_named_trainer = any("Trainer" in cls.__name__ for cls in type(helper).__mro__)
+        return is_named_trainer or (holds_model and holds_other_layers)
+
+    def _only_regroups(self, value: Any) -> bool:
+        """Whether a layer is another arrangement of known ones, like a slice of a Sequential."""
+        if not is_a(value, nn.Module):
+            return False
+        tensors = [*value.parameters(), *value.buffers()]
+        return bool(tensors) and all(id(tensor) in self._seen for tensor in tensors)
+
+    def _drop_parts_of_later_layers(self) -> None:
+        # In `self.weights = [fc.weight]; self.layers = [fc]` the alias comes up first.
+        parts = {
+            id(member) for node in self.modules for _, member in registered_members(node.value)
+        }
+        self.hidden = [hidden for hidden in self.hidden if id(hidden.value) not in parts]
+
+
+def _is_helper(value: Any) -> bool:
+    layout = layout_of(type(value))
+    return layout is not None and layout.container is None and not is_a(value, nn.Module)
+
+
+def _registered(root: Node, seen: set[int]) -> Iterator[Node]:
+    """Yield `root` and all that is registered under it, unless `seen` has it, and add it there."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if id(node.value) in seen:
+            continue
+        seen.add(id(node.value))
+        yield node
+        if is_a(node.value, nn.Module):
+            members = reversed([*registered_members(node.value)])
+            pending += (Node(member, node, name, is_attribute=True) for name, member in members)

@@ -1,0 +1,106 @@
+"""Where an object keeps other objects, read from its type without running any of its code."""
+
+import enum
+import functools
+import io
+import logging
+import pathlib
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+# Exact types that hold nothing, so that a long list of them is dismissed in one C loop.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+)
+
+# Code, resources and data sources: whatever tensors they refer to are not the holder's to move.
+_NEVER_ENTERED = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    functools.partial,
+    enum.Enum,
+    io.IOBase,
+    pathlib.PurePath,
+    logging.Logger,
+    logging.Handler,
+    threading.Thread,
+    np.ndarray,
+    torch.Tensor,
+    torch.fx.Graph,
+    torch.fx.Node,
+    data.Dataset,
+    data.DataLoader,
+    data.Sampler,
+)
+
+MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
+SETS = (set, frozenset)
+_CONTAINERS = (*MAPPINGS, list, tuple, deque, *SETS)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The items and attributes that instances of one type can have."""
+
+    container: Any  # the built-in container that the type extends, or None
+    namespace: Any  # the descriptor of `__dict__`, or None
+    slots: dict[str, Any]  # attribute name to descriptor
+
+    def values(self, holder: Any) -> Collection[Any]:
+        if self.container is None:
+            return ()
+        if self.container in MAPPINGS:
+            return self.container.values(holder)  # type: ignore[no-any-return]
+        return holder if type(holder) is self.container else [*self.container.__iter__(holder)]
+
+    def items(self, holder: Any) -> Iterable[tuple[Any, Any]]:
+        if self.container in MAPPINGS:
+            return self.container.items(holder)  # type: ignore[no-any-return]
+        return enumerate(self.values(holder))
+
+    def attributes(self, holder: Any) -> dict[str, Any]:
+        attributes = {}
+        # With `self.__dict__ = self` the attributes are the items.
+        if self.namespace and (namespace := self.namespace.__get__(holder)) is not holder:
+            attributes.update(namespace)
+        for name, slot in self.slots.items():
+            try:
+                attributes[name] = slot.__get__(holder)
+            except AttributeError:
+                continue
+        return attributes
+
+    def set_attribute(self, holder: Any, name: str, value: Any) -> None:
+        """Write past `__setattr__`, which may be frozen, validate or convert."""
+        if name in self.slots:
+            self.slots[name].__set__(holder, value)
+        else:
+            self.namespace.__get__(holder)[name] = value
+
+
+@functools.lru_cache(maxsize=2048)
+def layout_of(cls: type) -> Layout | None:
+    """The layout of a type's instances, or None if they are not to be looked into."""
+    if cls in ATOMS or issubclass(cls, _NEVER_ENTERED):
+        return None
+    container = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+    namespace, slots = None, {}
+    for base in reversed(cls.__mro__):
+        for name, member in vars(base).items():
+            if not isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType):
+                continue
+            if name == "__dict__":
+                namespace = member
+            elif "__slots__" in vars(base) and name != "__weakref__":
+                slots[name] = member
+    return Layout(container, namespace, slots)
