@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
 # `.to`, `.cuda`, `.half` and their kin all end in this method, which parents call on children.
 CONVERT_METHOD = "_apply"
@@ -83,11 +84,17 @@ def convert_registered(module: nn.Module, convert: Callable[[Tensor], Tensor]) -
     module._apply(convert)
 
 
-def add_private_pre_hook(replica: nn.Module, hook: Callable[..., None]) -> None:
+def blank_replica(module: nn.Module) -> nn.Module:
+    """A shallow copy whose members the caller is to set, ignoring overrides on the instance."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    return replica
+
+
+def add_private_pre_hook(replica: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
     """Hook a DataParallel replica alone: it starts out sharing its original's hook tables."""
     replica._forward_pre_hooks = replica._forward_pre_hooks.copy()
     replica._forward_pre_hooks_with_kwargs = replica._forward_pre_hooks_with_kwargs.copy()
-    replica.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    return replica.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
 
 def exempt_from_ddp_broadcast(model: nn.Module, buffer_names: Iterable[str]) -> None:

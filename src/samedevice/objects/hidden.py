@@ -1,18 +1,22 @@
 """Find the layers, parameters and tensors of a model that `model.to()` cannot see."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from samedevice.compat.modules import plain_attributes, registered_members
+from samedevice.compat.modules import CONVERT_METHOD, plain_attributes, registered_members
 from samedevice.objects.layout import ATOMS, layout_of
 from samedevice.objects.walk import Node, children, is_a, walk
 
 MEMBER_TYPES = (nn.Module, Tensor)
+# The attribute in which a model remembers the `keep_hidden` of its adoption. Pickles hold it.
+KEPT_PATHS = "_samedevice_keep_hidden"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +33,30 @@ class Hidden:
         """The way from the model, such as `.encoder.tables[0]`."""
         return self.node.path
 
+    @property
+    def is_trainable(self) -> bool:
+        """Whether it is a layer or a parameter, which moving alone would leave untrained."""
+        return isinstance(self.value, nn.Module | nn.Parameter)
+
 
 def hidden_members(model: nn.Module) -> Iterator[Hidden]:
     """Yield each hidden member of `model` once, also from inside hidden layers.
 
     A hidden layer is one entry; what it registers is not listed again. Aliases of registered
     things are left out, and so is what the model only refers to: its parent, an optimizer, a
-    trainer.
+    trainer. After `adopt`, so are the tensors that follow `.to()` and what was kept hidden.
     """
-    yield from Survey(model).hidden
+    yield from Survey(model).neglected()
+
+
+def attributes_follow(module: nn.Module) -> bool:
+    """Whether `adopt` has made the module's `.to()` reach its plain attributes."""
+    return CONVERT_METHOD in vars(module)
+
+
+def dotted(path: str) -> str:
+    """One spelling, fit for `startswith`, of `.heads["a"][0]` and `heads.a.0`."""
+    return "".join(f"{part}." for part in re.findall(r"""[^.\[\]"']+""", path))
 
 
 def module_paths(model: nn.Module) -> dict[int, str]:
@@ -65,6 +84,24 @@ class Survey:
                     self._search(module.value, Node(value, module, name, is_attribute=True))
         self._drop_parts_of_later_layers()
 
+    def not_kept(self) -> list[Hidden]:
+        """The hidden members that no `keep_hidden` has named."""
+        kept = tuple(
+            dotted(f"{node.path}.{path}")
+            for node in self.modules
+            for path in vars(node.value).get(KEPT_PATHS, ())
+        )
+        return [h for h in self.hidden if not (kept and dotted(h.path).startswith(kept))]
+
+    def neglected(self) -> list[Hidden]:
+        """The hidden members that stay behind, or that move but are not trained."""
+        all_follow = attributes_follow(self.model)
+        return [
+            hidden
+            for hidden in self.not_kept()
+            if hidden.is_trainable or not (all_follow or attributes_follow(hidden.owner))
+        ]
+
     def _include(self, layer: Node) -> None:
         self.modules += (n for n in _registered(layer, self._seen) if is_a(n.value, nn.Module))
 
@@ -85,6 +122,8 @@ class Survey:
                 self._include(node)
             else:
                 self._seen.add(id(value))
+                if is_a(value, PackedSequence):  # these have to be on the CPU
+                    self._seen.add(id(value.batch_sizes))
                 pending += ((n, is_in_helper or is_new_helper) for n in reversed(children(node)))
 
     def _is_outsider(self, value: Any, is_helper: bool) -> bool:
@@ -111,8 +150,9 @@ class Survey:
         """Whether a layer is another arrangement of known ones, like a slice of a Sequential."""
         if not is_a(value, nn.Module):
             return False
-        tensors = [*value.parameters(), *value.buffers()]
-        return bool(tensors) and all(id(tensor) in self._seen for tensor in tensors)
+        new = [module for module in value.modules() if id(module) not in self._seen]
+        members = [[member for _, member in registered_members(module)] for module in new]
+        return all(own and all(is_a(member, nn.Module) for member in own) for own in members)
 
     def _drop_parts_of_later_layers(self) -> None:
         # In `self.weights = [fc.weight]; self.layers = [fc]` the alias comes up first.

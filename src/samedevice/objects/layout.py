@@ -1,5 +1,6 @@
-"""Where an object keeps other objects, read from its type without running any of its code."""
+"""Where an object keeps other objects, and how to read and write there past its own code."""
 
+import copy
 import enum
 import functools
 import io
@@ -7,14 +8,16 @@ import logging
 import pathlib
 import threading
 import types
-from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils import data
+
+T = TypeVar("T")
 
 # Exact types that hold nothing, so that a long list of them is dismissed in one C loop.
 ATOMS = frozenset(
@@ -46,6 +49,7 @@ _NEVER_ENTERED = (
 MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
 SETS = (set, frozenset)
 _CONTAINERS = (*MAPPINGS, list, tuple, deque, *SETS)
+_IMMUTABLE = (tuple, frozenset, types.MappingProxyType)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +91,57 @@ class Layout:
         else:
             self.namespace.__get__(holder)[name] = value
 
+    @property
+    def is_immutable(self) -> bool:
+        return self.container in _IMMUTABLE
 
-@functools.lru_cache(maxsize=2048)
+    def blank(self, holder: Any) -> Any:
+        """An empty object of a mutable holder's type. `__init__` may take anything, so skip it."""
+        base = self.container or object
+        if issubclass(type(holder), types.SimpleNamespace):
+            base = types.SimpleNamespace
+        try:
+            blank = base.__new__(type(holder))
+        except TypeError:  # an extension type, whose state only it can copy
+            return copy.copy(holder)
+        if base is deque:
+            deque.__init__(blank, (), holder.maxlen)
+        elif issubclass(type(holder), defaultdict):
+            defaultdict.__init__(blank, holder.default_factory)
+        if self.namespace and self.namespace.__get__(holder) is holder:
+            self.namespace.__set__(blank, blank)
+        return blank
+
+    def fill(self, target: Any, holder: Any, values: list[Any]) -> None:
+        """Give the mutable `target` the keys of `holder` and these values."""
+        if self.container in MAPPINGS:
+            for key, value in zip([*self.container.keys(holder)], values, strict=True):
+                self.container.__setitem__(target, key, value)
+        elif self.container is not None:
+            self.container.clear(target)
+            (set.update if self.container is set else self.container.extend)(target, values)
+
+    def build(self, holder: Any, values: list[Any]) -> Any:
+        """An object like the immutable `holder`, with these values."""
+        cls = type(holder)
+        if cls is types.MappingProxyType:
+            return cls(dict(zip(holder, values, strict=True)))
+        if hasattr(cls, "n_sequence_fields"):  # a struct sequence, as `torch.max` returns
+            return cls(values)
+        return self.container.__new__(cls, values)
+
+
+def per_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Cache a function of a type, within bounds, as some programs make types without end."""
+    return functools.lru_cache(maxsize=2048)(function)
+
+
+@per_type
 def layout_of(cls: type) -> Layout | None:
     """The layout of a type's instances, or None if they are not to be looked into."""
     if cls in ATOMS or issubclass(cls, _NEVER_ENTERED):
+        return None
+    if any(base.__name__.endswith("Dataset") for base in cls.__mro__):  # not all extend torch's
         return None
     container = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
     namespace, slots = None, {}

@@ -1,6 +1,7 @@
 """Visit everything inside a Python object, and say how to get there."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from samedevice.compat.modules import plain_attributes, registered_members
+from samedevice.objects.containers import AdoptedDict
 from samedevice.objects.layout import ATOMS, SETS, layout_of
 
 
@@ -30,9 +32,9 @@ class Node:
         """The last part of `path`."""
         if self.parent is None:
             return ""
-        holder = type(self.parent.value)
         if self.is_attribute:
-            return attribute_step(holder, self.key)
+            return _attribute(self.parent.value, str(self.key))
+        holder = type(self.parent.value)
         if issubclass(holder, SETS):
             return "{...}"
         if issubclass(holder, tuple) and self.key < len(fields := getattr(holder, "_fields", ())):
@@ -56,18 +58,25 @@ def walk(root: Any, enter: Callable[[Node], bool] | None = None) -> Iterator[Nod
     `enter` is asked after a node was yielded, and returns False to pass over its contents.
     Classes, functions, Python modules, open files and datasets are yielded but never entered.
     No property, `__getattr__` or `__iter__` of the user's runs. Pass a `Node` as `root` to
-    continue its path.
+    continue its path. The plain attributes of modules wait until last, so that whatever is
+    registered gets its registered path.
     """
     seen: dict[int, Any] = {}  # holds the objects, so that their ids stay theirs
     stack = [root if type(root) is Node else Node(root)]
-    while stack:
-        node = stack.pop()
+    waiting: deque[Node] = deque()
+    while stack or waiting:
+        node = stack.pop() if stack else waiting.popleft()
         if id(node.value) in seen:
             continue
         seen[id(node.value)] = node.value
         yield node
-        if enter is None or enter(node):
-            stack += reversed(children(node))
+        if enter is not None and not enter(node):
+            continue
+        inside = children(node)
+        if is_a(node.value, nn.Module):
+            waiting += (child for child in inside if child.key in vars(node.value))
+            inside = [child for child in inside if child.key not in vars(node.value)]
+        stack += reversed(inside)
 
 
 def children(node: Node) -> list[Node]:
@@ -91,16 +100,14 @@ def is_a(value: Any, types: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), types)
 
 
-def attribute_step(holder: type, name: Any) -> str:
+def _attribute(holder: Any, name: str) -> str:
     """How code reaches an attribute: `.name`, or by subscript in a container of layers."""
-    name = str(name)
-    if issubclass(holder, nn.Module) and hasattr(holder, "__getitem__"):
-        if issubclass(holder, nn.ModuleDict | nn.ParameterDict):
-            return _subscript(name)
-        if name.isdecimal():
-            return f"[{name}]"
-        if hasattr(holder, "keys"):
-            return _subscript(name)
+    if is_a(holder, (nn.ModuleDict, nn.ParameterDict)):
+        return _subscript(name)
+    if is_a(holder, AdoptedDict):
+        return _subscript(holder.key_named(name))
+    if is_a(holder, nn.Module) and name.isdecimal() and hasattr(type(holder), "__getitem__"):
+        return f"[{name}]"
     return f".{name}"
 
 

@@ -1,0 +1,215 @@
+"""Bring what a model hides in plain attributes under PyTorch's care.
+
+Pickles of adopted models name `load_adopted_state` and hold the attribute `_NEW_KEYS`: keep both.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any, TypeVar
+
+from torch import nn
+
+from samedevice.compat.modules import converts_own_tensors, exempt_from_ddp_broadcast
+from samedevice.objects.assignments import assigned_later
+from samedevice.objects.follow import (
+    Attributes,
+    Override,
+    hidden_views,
+    keeping_aliases,
+    make_attributes_follow,
+)
+from samedevice.objects.hidden import (
+    KEPT_PATHS,
+    MEMBER_TYPES,
+    Hidden,
+    Survey,
+    attributes_follow,
+    dotted,
+)
+from samedevice.objects.move import Device, as_device
+from samedevice.objects.nest import Replacements
+from samedevice.objects.register import register_attribute
+from samedevice.objects.walk import is_a
+
+M = TypeVar("M", bound=nn.Module)
+
+_NEW_KEYS = "_samedevice_adopted_keys"
+
+_log = logging.getLogger("samedevice")
+
+
+def adopt(model: M, device: Device | None = None, keep_hidden: Iterable[str] = ()) -> M:
+    """Register the layers, parameters and tensors that `model` holds in plain attributes.
+
+    Afterwards `.to`, `.half`, `parameters()`, `state_dict()`, `eval()` and DataParallel reach
+    them, as if the model had used `nn.ModuleList` and `register_buffer(persistent=False)`. Build
+    the optimizer after this call. What changed is told on the "samedevice" logger.
+
+    Args:
+        model: Changed in place, and returned.
+        device: Where to move the model afterwards, if anywhere.
+        keep_hidden: Paths, such as "teacher" or "heads[1]", of what should move with the model
+            but stay out of its parameters, its checkpoints and `train()`.
+    """
+    target = None if device is None else as_device(device)
+    registered, following = _adopt(model, keep_hidden)
+    if registered or following:
+        _log.warning(_describe(model, registered, following))
+    if target is not None:
+        model.to(target)
+    return model
+
+
+def register_hidden(model: nn.Module, keep_hidden: Iterable[str] = ()) -> list[Hidden]:
+    """Adopt without moving or telling.
+
+    Returns what was registered, and the plain tensors that follow `.to()` from now on.
+    """
+    registered, following = _adopt(model, keep_hidden)
+    return registered + [hidden for hidden in following if not hidden.is_trainable]
+
+
+def load_adopted_state(
+    model: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for `load_state_dict`, to explain why an older checkpoint no longer fits."""
+    try:
+        with keeping_aliases(Survey(model)):  # `assign=True` replaces tensors
+            return type(model).load_state_dict(model, state_dict, *args, **kwargs)
+    except RuntimeError as error:
+        added = vars(model)[_NEW_KEYS]
+        if missing := [key for key in added if key not in state_dict and f'"{key}"' in str(error)]:
+            error.add_note(
+                f"`samedevice.adopt` added {_some(missing)} to this model. A checkpoint from "
+                "before never held them, so their trained values, if any, are lost. Load it "
+                "with `strict=False`, or before `adopt`, and they keep their initial values."
+            )
+        raise
+
+
+def _adopt(model: nn.Module, keep_hidden: Iterable[str]) -> tuple[list[Hidden], list[Hidden]]:
+    """Returns the members that were registered, and those that newly follow without that."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"`adopt` takes an nn.Module, not a {type(model).__name__}; `move` takes anything"
+        )
+    survey = Survey(model)
+    _remember_kept(survey, [keep_hidden] if isinstance(keep_hidden, str) else [*keep_hidden])
+    followed_before = {id(node.value) for node in survey.modules if attributes_follow(node.value)}
+    visible = set(map(id, model.modules()))
+    registered: list[Hidden] = []
+    replaced: Replacements = {}
+    for (owner, _), group in groupby(_candidates(survey), lambda h: (id(h.owner), h.attribute)):
+        if owner in visible:
+            for member in register_attribute([*group], replaced):
+                registered.append(member)
+                if isinstance(member.value, nn.Module):
+                    visible.update(map(id, member.value.modules()))
+
+    after = Survey(model)
+    if replaced:  # other attributes may hold the same list
+        Attributes(after, (node.value for node in after.modules), also=replaced).update(replaced)
+    _install_overrides(after)
+    _note_additions(model, registered)
+    newly_followed = visible - followed_before
+    done = set(map(id, registered))
+    following = [
+        hidden
+        for hidden in survey.hidden
+        if id(hidden) not in done and id(hidden.owner) in newly_followed
+        if hidden.is_trainable or not converts_own_tensors(hidden.owner)
+    ]
+    return registered, following
+
+
+def _candidates(survey: Survey) -> list[Hidden]:
+    """The hidden members that may be registered."""
+    members = survey.not_kept()
+    if all(hidden.is_trainable for hidden in members):
+        return members
+    views = hidden_views(survey)
+    state = frozenset().union(*map(assigned_later, {type(node.value) for node in survey.modules}))
+
+    def suits_a_buffer(hidden: Hidden) -> bool:
+        return not (
+            hidden.attribute in state  # a buffer refuses `self.total = 0`
+            or hasattr(type(hidden.owner), hidden.attribute)
+            or id(hidden.value) in views
+            or hidden.value.requires_grad  # a moved buffer would no longer be a leaf
+            or converts_own_tensors(hidden.owner)
+        )
+
+    return [hidden for hidden in members if hidden.is_trainable or suits_a_buffer(hidden)]
+
+
+def _remember_kept(survey: Survey, paths: list[str]) -> None:
+    """Keep the wish on the model, so that a later adoption honours it too."""
+    known = [dotted(hidden.path) for hidden in survey.hidden]
+    for path in paths:
+        if not isinstance(path, str):
+            raise TypeError(
+                f'`keep_hidden` takes paths such as "teacher", not a {type(path).__name__}'
+            )
+        if not any(candidate.startswith(dotted(path)) for candidate in known):
+            choices = [hidden.path.removeprefix(".") for hidden in survey.hidden]
+            raise ValueError(
+                f"`keep_hidden` names {path!r}, but nothing is hidden there. "
+                f"Hidden in this model: {_some(choices, limit=10) or 'nothing'}"
+            )
+    if paths:
+        earlier = vars(survey.model).get(KEPT_PATHS, ())
+        vars(survey.model)[KEPT_PATHS] = tuple(dict.fromkeys([*earlier, *paths]))
+
+
+def _install_overrides(survey: Survey) -> None:
+    for module in survey.model.modules():
+        leaves = Attributes(survey, [module]).nest.leaves
+        if any(is_a(leaf, MEMBER_TYPES) and id(leaf) not in survey.outsiders for leaf in leaves):
+            make_attributes_follow(module)
+            make_attributes_follow(survey.model)
+
+
+def _note_additions(model: nn.Module, registered: list[Hidden]) -> None:
+    added = {id(hidden.value) for hidden in registered}
+    buffers = model.named_buffers(remove_duplicate=False)
+    # Each rank had its own value of these so far, and may rely on that.
+    if names := [name for name, buffer in buffers if id(buffer) in added]:
+        exempt_from_ddp_broadcast(model, names)
+
+    keys = [name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in added]
+    for prefix, layer in model.named_modules(remove_duplicate=False):
+        if id(layer) in added:
+            keys += layer.state_dict(prefix=f"{prefix}.", keep_vars=True)
+    if keys:
+        vars(model)[_NEW_KEYS] = tuple(dict.fromkeys([*vars(model).get(_NEW_KEYS, ()), *keys]))
+        vars(model).setdefault("load_state_dict", Override(load_adopted_state, model))
+
+
+def _describe(model: nn.Module, registered: list[Hidden], following: list[Hidden]) -> str:
+    sections = {
+        "registered layers": [h for h in registered if isinstance(h.value, nn.Module)],
+        "registered parameters": [h for h in registered if isinstance(h.value, nn.Parameter)],
+        "registered non-persistent buffers": [h for h in registered if not h.is_trainable],
+        "moved by .to() but not registered": following,
+    }
+    lines = [f"samedevice.adopt changed {type(model).__name__}:"]
+    for title, members in sections.items():
+        if members:
+            lines.append(f"  {title}: {_some([h.path.removeprefix('.') for h in members])}")
+    if any(_has_parameters(hidden.value) for hidden in registered):
+        lines.append("  parameters() has grown: build the optimizer after this call")
+    return "\n".join(lines)
+
+
+def _has_parameters(member: Any) -> bool:
+    return (
+        any(True for _ in member.parameters())
+        if is_a(member, nn.Module)
+        else isinstance(member, nn.Parameter)
+    )
+
+
+def _some(names: list[str], limit: int = 4) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -1,0 +1,134 @@
+"""Swap some of the objects deep inside another, in a copy or in place."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from samedevice.compat import pytrees
+from samedevice.objects.layout import ATOMS, Layout, layout_of
+
+# From the id of an object to the object that takes its place.
+Replacements = dict[int, Any]
+
+
+@dataclass(slots=True)
+class _Holder:
+    value: Any
+    layout: Layout
+    items: list[Any]
+    attributes: dict[str, Any]
+    build: Callable[[list[Any]], Any] | None  # for what cannot be made blank and then filled
+
+    def parts(self) -> list[Any]:
+        parts = [*self.items, *self.attributes.values()]
+        if ATOMS.issuperset(map(type, parts)):
+            return []
+        return [part for part in parts if type(part) not in ATOMS]
+
+
+class Nest:
+    """An object taken apart down to its leaves, to be put together again with other leaves.
+
+    Objects that appear twice or hold themselves do so afterwards too. With `use_pytrees`, types
+    registered with PyTorch are taken apart and built by the functions they were registered with.
+    """
+
+    def __init__(self, root: Any, is_leaf: Callable[[Any], bool], use_pytrees: bool = False):
+        self.root = root
+        self.leaves: list[Any] = []
+        self._holders: list[_Holder] = []  # each after its parts, cycles aside
+        self._held_by: dict[int, list[_Holder]] = defaultdict(list)
+
+        seen = set()
+        stack: list[tuple[_Holder | None, Iterator[Any]]] = [(None, iter([root]))]
+        while stack:
+            holder, parts = stack[-1]
+            for part in parts:
+                if holder:
+                    self._held_by[id(part)].append(holder)
+                if id(part) in seen:
+                    continue
+                seen.add(id(part))
+                if is_leaf(part):
+                    self.leaves.append(part)
+                elif inner := _take_apart(part, use_pytrees):
+                    stack.append((inner, iter(inner.parts())))
+                    break
+            else:
+                stack.pop()
+                if holder:
+                    self._holders.append(holder)
+
+    def copy(self, replacements: Replacements) -> Any:
+        """A new root. Whatever leads to a replaced leaf is copied, and the rest is shared."""
+        stale = self._leading_to(replacements, past=lambda holder: True)
+        blanks = {id(h.value): h.layout.blank(h.value) for h in stale if not h.build}
+        return self._assemble(stale, replacements | blanks)
+
+    def update(self, replacements: Replacements) -> Any:
+        """The root, changed in place. Only tuples and their like are built anew."""
+        stale = self._leading_to(replacements, past=lambda holder: holder.build is not None)
+        return self._assemble(
+            stale, replacements | {id(h.value): h.value for h in stale if not h.build}
+        )
+
+    def _leading_to(self, leaves: Replacements, past: Callable[[_Holder], bool]) -> list[_Holder]:
+        found = set()
+        pending = [*leaves]
+        for part in pending:
+            for holder in self._held_by.get(part, ()):
+                if id(holder) not in found:
+                    found.add(id(holder))
+                    if past(holder):
+                        pending.append(id(holder.value))
+        return [holder for holder in self._holders if id(holder) in found]
+
+    def _assemble(self, holders: list[_Holder], new: Replacements) -> Any:
+        unbuilt = {id(holder.value) for holder in holders if holder.build}
+        pending = holders
+        while pending:
+            # In a cycle, a holder can come up before a tuple that it holds.
+            postponed = []
+            for holder in pending:
+                if unbuilt and not unbuilt.isdisjoint(map(id, holder.items)):
+                    postponed.append(holder)
+                    continue
+                items = [new.get(id(item), item) for item in holder.items]
+                if holder.build:
+                    new[id(holder.value)] = holder.build(items)
+                    unbuilt.remove(id(holder.value))
+                else:
+                    holder.layout.fill(new[id(holder.value)], holder.value, items)
+                _set_attributes(holder, new)  # a set that holds it may hash them
+            if len(postponed) == len(pending):
+                name = type(pending[0].value).__name__
+                raise ValueError(f"cannot rebuild a {name}: a pytree type in it holds itself")
+            pending = postponed
+        for holder in holders:  # again, for attributes that lead to what was built later
+            _set_attributes(holder, new)
+        return new.get(id(self.root), self.root)
+
+
+def _take_apart(value: Any, use_pytrees: bool) -> _Holder | None:
+    layout = layout_of(type(value))
+    if layout is None:
+        return None
+    if use_pytrees and layout.container is None and pytrees.is_registered(type(value)):
+        items, build = pytrees.take_apart(value)
+        return _Holder(value, layout, items, {}, build)
+    holder = _Holder(value, layout, [*layout.values(value)], layout.attributes(value), None)
+    if layout.is_immutable:
+        holder.build = lambda items: layout.build(value, items)
+    return holder
+
+
+def _set_attributes(holder: _Holder, new: Replacements) -> None:
+    target = new[id(holder.value)]
+    for name, value in holder.attributes.items():
+        # A weak link to a parent, as PyTorch Geometric keeps, must lead to the parent's copy.
+        if type(value) is weakref.ref and id(value()) in new:
+            holder.layout.set_attribute(target, name, weakref.ref(new[id(value())]))
+        else:
+            holder.layout.set_attribute(target, name, new.get(id(value), value))
