@@ -1,0 +1,421 @@
+import collections
+import copy
+import gc
+import io
+import pickle
+import types
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from samedevice.objects.adopt import adopt, register_hidden
+from samedevice.objects.walk import walk
+
+
+class Net(nn.Module):
+    def __init__(self, sequence=list, mapping=dict):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = nn.Linear(2, 2)
+        shared = nn.Linear(2, 2)
+        self.stages = sequence(
+            [sequence([shared, nn.BatchNorm1d(2), shared]), sequence([nn.Dropout()])]
+        )
+        self.heads = mapping({"a": nn.Linear(2, 2)})
+        self.last = nn.Linear(2, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for stage in self.stages:
+            for layer in stage:
+                x = layer(x)
+        return self.last(self.heads["a"](x))
+
+
+class Filter:
+    def __init__(self):
+        self.fc = nn.Linear(2, 2)
+        self.gain = nn.Parameter(torch.ones(2))
+        self.window = torch.ones(2)
+
+    def __call__(self, x):
+        return self.fc(x) * self.gain * self.window
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(2, 2)
+        self.steps = [nn.Linear(2, 2), torch.relu, self.fc]
+        self.gains = {0: nn.Parameter(torch.ones(2)), 1: torch.ones(2)}
+        self.shortcuts = [self.fc, nn.Sequential(self.fc)]
+        self.offset = torch.ones(2)
+        self.tables = [torch.ones(2), torch.ones(2)]
+        self.tied = self.fc.weight.detach().T
+        self.prior = torch.distributions.Normal(torch.zeros(2), 1.0, validate_args=False)
+        self.filter = Filter()
+        self.teacher = [nn.Linear(2, 2)]
+        self.teacher[0].table = torch.ones(2)
+
+    def forward(self, x):
+        for step in self.steps + self.shortcuts:
+            x = step(x)
+        x = x * self.gains[0] * self.gains[1] + self.offset + torch.stack(self.tables).sum(0)
+        x = self.prior.log_prob(x @ self.tied) + self.filter(x)
+        return x + self.teacher[0](x) + self.teacher[0].table
+
+
+def everything(device=None):
+    return adopt(Everything(), device, keep_hidden=["teacher"])
+
+
+def module(**attributes):
+    result = nn.Module()
+    for name, value in attributes.items():
+        setattr(result, name, value)
+    return result
+
+
+def tensors(obj):
+    return [node.value for node in walk(obj) if isinstance(node.value, torch.Tensor)]
+
+
+def test_trains_exactly_as_the_hand_made_version():
+    def train(model):
+        torch.manual_seed(1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            model(torch.randn(4, 2)).sum().backward()
+            optimizer.step()
+        output = model.eval()(torch.ones(4, 2)).tolist()
+        return output, [(key, value.tolist()) for key, value in model.state_dict().items()]
+
+    assert train(adopt(Net())) == train(Net(nn.ModuleList, nn.ModuleDict))
+
+
+def test_values_stay_and_conversions_reach_everything():
+    model, x = Everything(), torch.randn(3, 2)
+    expected = model(x)
+    assert adopt(model, keep_hidden=["teacher"]) is model
+    assert torch.equal(model(x), expected)
+    nn.Sequential(model).double()
+    assert {tensor.dtype for tensor in tensors(model)} == {torch.float64}
+    torch.testing.assert_close(model(x.double()).float(), expected)
+    assert all(tensor.is_meta for tensor in tensors(model.to("meta")))
+    assert all(tensor.is_cpu for tensor in tensors(model.to_empty(device="cpu")))
+
+
+def test_what_is_registered_and_under_which_keys():
+    model = everything()
+    assert list(model.state_dict()) == [
+        *("fc.weight", "fc.bias", "steps.0.weight", "steps.0.bias", "gains.0"),
+        *("filter.gain", "filter.fc.weight", "filter.fc.bias"),
+    ]
+    assert [name for name, _ in model.named_buffers()] == ["offset", "gains.1"]
+    assert (type(model.tables), type(model.filter)) == (list, Filter)
+    model.eval()
+    assert (model.filter.fc.training, model.teacher[0].training) == (False, True)
+
+
+def test_says_what_changed_once(caplog):
+    model = everything()
+    assert caplog.messages == [
+        "samedevice.adopt changed Everything:\n"
+        "  registered layers: steps[0], filter.fc\n"
+        "  registered parameters: gains[0], filter.gain\n"
+        "  registered non-persistent buffers: gains[1], offset\n"
+        "  moved by .to() but not registered: tables[0], tables[1], tied, prior.loc and 3 more\n"
+        "  parameters() has grown: build the optimizer after this call"
+    ]
+    keys = list(model.state_dict())
+    assert list(adopt(model).state_dict()) == keys
+    assert register_hidden(nn.Sequential(model)) == []
+    assert len(caplog.messages) == 1
+
+
+def test_the_silent_core_returns_what_it_took_on(caplog):
+    model = module(layers=[nn.ReLU()], tables=[torch.ones(1)], teacher=[nn.ReLU()])
+    assert [h.path for h in register_hidden(model, "teacher")] == [".layers[0]", ".tables[0]"]
+    assert caplog.messages == []
+
+
+def test_the_class_and_the_call_path_are_untouched():
+    model = everything()
+    assert type(model) is Everything
+    assert not any(
+        m._forward_pre_hooks or m._forward_hooks or "forward" in vars(m) for m in model.modules()
+    )
+
+
+def test_hidden_inside_hidden():
+    inner = module(layers=(nn.Linear(1, 1, bias=False),), table=torch.ones(1))
+    model = adopt(module(blocks=collections.OrderedDict({7: inner})))
+    assert list(model.state_dict()) == ["blocks.7.layers.0.weight"]
+    assert [name for name, _ in model.named_buffers()] == ["blocks.7.table"]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda layer: {layer},
+        lambda layer: collections.deque([layer]),
+        lambda layer: collections.defaultdict(list, a=[layer]),
+        lambda layer: collections.namedtuple("Named", "train")(layer),
+        lambda layer: [types.SimpleNamespace(training=layer)],
+    ],
+)
+def test_other_holders_stay_what_they_are(hold):
+    layer = nn.Linear(1, 1, bias=False)
+    holder = hold(layer)
+    model = adopt(module(holder=holder)).eval()
+    assert model.holder is holder
+    assert [*model.parameters()] == [layer.weight] and not layer.training
+
+
+def test_one_list_under_two_names_stays_one():
+    layers = [nn.Linear(1, 1, bias=False)]
+    model = adopt(module(first=layers, inner=module(second=layers)))
+    model.inner.second.append(nn.Linear(1, 1, bias=False))
+    assert list(model.state_dict()) == ["first.0.weight", "first.1.weight"]
+
+
+def test_aliases_and_views_stay_tied():
+    model = module(norm=nn.BatchNorm1d(2), a=module(), b=module())
+    model.a.mask = model.b.mask = torch.ones(2)
+    model.statistics = (model.norm.running_mean,)
+    model.corner, model.first_gain = model.a.mask[:1], model.norm.weight[:1]
+    adopt(model).double()
+    assert model.a.mask is model.b.mask and model.statistics[0] is model.norm.running_mean
+    model.a.mask.fill_(5)
+    model.first_gain.sum().backward()
+    assert (model.corner.tolist(), model.norm.weight.grad.tolist()) == ([5], [1, 0])
+
+
+def test_a_leaf_that_an_optimizer_holds_stays_that_leaf():
+    leaf = torch.ones(1, requires_grad=True)
+    model = adopt(module(scale=leaf)).double()
+    assert model.scale is leaf and leaf.is_leaf and leaf.dtype == torch.float64
+    assert model.to("meta").scale.is_leaf and model.scale.is_meta
+
+
+def test_a_frozen_parameter_that_is_kept_hidden_stays_a_parameter():
+    gain = nn.Parameter(torch.ones(1), requires_grad=False)
+    model = adopt(module(gains=[gain]), keep_hidden=["gains"]).double()
+    assert model.gains[0] is gain and gain.dtype == torch.float64
+
+
+def test_a_lazy_layer_initializes_after_adoption():
+    model = adopt(module(layers=[nn.LazyLinear(2)], tables=[torch.ones(1)])).double()
+    model.layers[0](torch.ones(3, dtype=torch.float64))
+    assert model.state_dict()["layers.0.weight"].shape == (2, 3)
+
+
+class Stateful(nn.Module):
+    mask = layers = None
+
+    def __init__(self):
+        super().__init__()
+        self.mask = torch.ones(1)
+        self.layers = [nn.Linear(1, 1)]
+        self.average = torch.zeros(1)
+        self.cache = [torch.zeros(1)]
+
+    @torch.no_grad()
+    def reset(self):
+        self.average = 0.0
+
+
+def test_state_can_still_be_reassigned_to_anything():
+    model = adopt(Stateful())
+    model.reset()
+    model.cache = (torch.ones(1), torch.ones(1))
+    assert model.average == 0.0
+    assert {tensor.dtype for tensor in model.double().cache} == {torch.float64}
+
+
+def test_class_defaults_do_not_shadow_what_was_adopted():
+    model = adopt(Stateful(), "meta")
+    assert model.mask.is_meta and model.layers[0].weight.is_meta
+    assert len([*model.parameters()]) == 2
+
+
+def test_a_sequential_gains_no_step():
+    model = nn.Sequential(nn.Identity())
+    model.extras = [nn.Linear(3, 3)]
+    assert len(adopt(model, "meta")) == 1
+    assert model.extras[0].weight.is_meta
+
+
+def test_references_to_ancestors_make_no_cycle():
+    inner, layer = module(), module(fc=nn.Linear(1, 1))
+    model = module(inner=inner)
+    inner.root, inner.layers, layer.owner = [model], [layer], inner
+    assert [*adopt(model, "meta").modules()] == [model, inner]
+    assert layer.fc.weight.is_meta
+
+
+def test_a_trainer_stays_where_it_is():
+    model = module(layers=[nn.Linear(1, 1)])
+    model.loop = types.SimpleNamespace(model=model, critic=nn.Linear(1, 1), data=torch.ones(1))
+    adopt(model, "meta")
+    assert model.loop.critic.weight.is_cpu and model.loop.data.is_cpu
+
+
+def test_a_class_that_converts_its_own_tensors_goes_on_doing_so():
+    class Metric(nn.Module):
+        def _apply(self, fn, recurse=True):
+            return self
+
+    model = module(metric=Metric(), tables=[torch.ones(1)])
+    model.metric.total = torch.zeros(1)
+    assert adopt(model).half().metric.total.dtype == torch.float32
+
+
+def test_an_old_checkpoint_fails_and_says_why():
+    checkpoint = Net().state_dict()
+    model = adopt(Net())
+    with pytest.raises(RuntimeError, match="Missing key") as failure:
+        model.load_state_dict(checkpoint)
+    (note,) = failure.value.__notes__
+    assert "adopt` added stages.0.0.weight" in note and "strict=False" in note
+    assert "heads.a.bias" in model.load_state_dict(checkpoint, strict=False).missing_keys
+
+
+def test_another_failure_to_load_gets_no_such_note():
+    model = adopt(Net())
+    with pytest.raises(RuntimeError, match="Unexpected key") as failure:
+        model.load_state_dict(model.state_dict() | {"other": torch.ones(1)})
+    assert not hasattr(failure.value, "__notes__")
+
+
+def test_loading_by_assignment_reaches_a_helper_object():
+    model = everything()
+    model.load_state_dict(model.state_dict() | {"filter.gain": torch.zeros(2)}, assign=True)
+    assert model.filter.gain.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("path", ["inner.nets[1]", ".inner.nets[1]", "inner.nets.1"])
+def test_keep_hidden_can_name_one_item(path):
+    nets = [nn.Linear(1, 1, bias=False) for _ in range(11)]
+    model = adopt(module(inner=module(nets=nets)), "meta", keep_hidden=[path])
+    assert list(model.state_dict()) == [f"inner.nets.{i}.weight" for i in range(11) if i != 1]
+    assert model.inner.nets[1].weight.is_meta
+
+
+def test_what_was_kept_hidden_stays_so_whatever_its_key():
+    model = module(nets={"train": nn.Linear(1, 1), "eval": nn.Linear(1, 1)})
+    adopt(adopt(model, keep_hidden=['nets["eval"]']))
+    assert [*model.children()] == [model.nets] and [*model.nets.children()] == [model.nets["train"]]
+
+
+def test_bad_arguments_change_nothing():
+    model = Net()
+    with pytest.raises(
+        ValueError, match=r"'teacher', but nothing is hidden there.*stages\[0\]\[0\]"
+    ):
+        adopt(model, keep_hidden=["teacher"])
+    with pytest.raises(TypeError, match="takes paths"):
+        adopt(model, keep_hidden=[model.heads["a"]])
+    with pytest.raises(TypeError, match="`device` must be"):
+        adopt(model, torch.half)
+    with pytest.raises(TypeError, match=r"takes an nn\.Module, not a list"):
+        adopt([model])
+    assert type(model.stages) is list
+
+
+def save_and_load(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, save_and_load])
+def test_a_copy_is_whole_and_independent(clone):
+    model, x = everything(), torch.randn(3, 2)
+    twin = clone(model)
+    assert torch.equal(twin(x), model(x))
+    assert all(tensor.is_meta for tensor in tensors(twin.to("meta")))
+    assert all(tensor.is_cpu for tensor in tensors(model))
+
+
+def test_a_pickle_from_the_first_release_opens():
+    model = torch.load(Path(__file__).with_name("adopted-0.1.pt"), weights_only=False)
+    assert (len(model.steps), len(model.pair), [*model.heads]) == (2, 1, [0])
+    assert len([*model.parameters()]) == 8
+    assert all(tensor.is_meta for tensor in tensors(model.to("meta")))
+    assert register_hidden(model) == []
+    with pytest.raises(RuntimeError, match="adopt` added"):
+        model.load_state_dict({})
+    assert pickle.loads(pickle.dumps(model)).steps[1] is torch.relu
+
+
+def test_an_adopted_model_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        reference = weakref.ref(everything().double())
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_functional_call_reaches_adopted_layers():
+    model = adopt(Net()).eval()
+    zeros = {"heads.a.weight": torch.zeros(2, 2), "heads.a.bias": torch.zeros(2)}
+    assert torch.func.functional_call(model, zeros, torch.ones(1, 2)) == model.last.bias
+
+
+def test_compiles_to_one_graph():
+    model, x = adopt(Net()).eval(), torch.ones(1, 2)
+    assert torch.compile(model, backend="eager", fullgraph=True)(x) == model(x)
+
+
+def test_ddp_does_not_broadcast_adopted_tensors(tmp_path):
+    model = adopt(module(fc=nn.BatchNorm1d(1), state=torch.ones(1)))
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        broadcast = nn.parallel.DistributedDataParallel(model).named_module_buffers
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "fc.running_mean" in broadcast and "state" not in broadcast
+
+
+@pytest.mark.cuda
+def test_runs_on_the_last_gpu():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    model = everything(device)
+    model(torch.ones(3, 2, device=device)).sum().backward()
+    assert {tensor.device for tensor in tensors(model)} == {device}
+    assert {parameter.grad.device for parameter in model.parameters()} == {device}
+
+
+@pytest.fixture
+def without_nccl(monkeypatch):
+    """The null runtime has no NCCL, so let plain copies do its work."""
+
+    def broadcast(tensors, devices, *_):
+        return [[tensor.detach().to(device) for tensor in tensors] for device in devices]
+
+    monkeypatch.setattr(nn.parallel.comm, "broadcast_coalesced", broadcast)
+    monkeypatch.setattr(torch.cuda.nccl, "is_available", lambda tensors: False)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("without_nccl")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, nn.Sequential, lambda m: adopt(nn.Sequential(m))]
+)
+def test_data_parallel_replicas_use_their_own_copies(wrap):
+    model, devices = everything("cuda:0"), []
+    model.filter.fc.register_forward_hook(lambda m, *_: devices.append(m.weight.device.index))
+    parallel = nn.DataParallel(wrap(model), [0, 1])
+    for _ in range(2):
+        parallel(torch.ones(4, 2)).sum().backward()
+    assert sorted(devices) == [0, 0, 1, 1]
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert {tensor.device.index for tensor in tensors(model)} == {0}
+    assert not model._forward_pre_hooks
