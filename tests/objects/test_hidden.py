@@ -2,18 +2,12 @@ import types
 
 import pytest
 import torch
+from objects.models import module
 from torch import nn
 from torch.nn.utils import prune
 
 from samedevice.objects.adopt import adopt
 from samedevice.objects.hidden import hidden_members, module_paths
-
-
-def module(**attributes):
-    result = nn.Module()
-    for name, value in attributes.items():
-        setattr(result, name, value)
-    return result
 
 
 def paths(model):
