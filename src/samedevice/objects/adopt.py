@@ -70,6 +70,11 @@ def register_hidden(model: nn.Module, keep_hidden: Iterable[str] = ()) -> list[H
     return registered + [hidden for hidden in following if not hidden.is_trainable]
 
 
+def register_layers(model: nn.Module) -> list[Hidden]:
+    """Register hidden layers and parameters, and leave plain tensors as they are."""
+    return _adopt(model, (), with_tensors=False)[0]
+
+
 def load_adopted_state(
     model: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -88,7 +93,9 @@ def load_adopted_state(
         raise
 
 
-def _adopt(model: nn.Module, keep_hidden: Iterable[str]) -> tuple[list[Hidden], list[Hidden]]:
+def _adopt(
+    model: nn.Module, keep_hidden: Iterable[str], with_tensors: bool = True
+) -> tuple[list[Hidden], list[Hidden]]:
     """Returns the members that were registered, and those that newly follow without that."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -100,7 +107,8 @@ def _adopt(model: nn.Module, keep_hidden: Iterable[str]) -> tuple[list[Hidden], 
     visible = set(map(id, model.modules()))
     registered: list[Hidden] = []
     replaced: Replacements = {}
-    for (owner, _), group in groupby(_candidates(survey), lambda h: (id(h.owner), h.attribute)):
+    candidates = [hidden for hidden in _candidates(survey) if with_tensors or hidden.is_trainable]
+    for (owner, _), group in groupby(candidates, lambda h: (id(h.owner), h.attribute)):
         if owner in visible:
             for member in register_attribute([*group], replaced):
                 registered.append(member)
@@ -110,7 +118,8 @@ def _adopt(model: nn.Module, keep_hidden: Iterable[str]) -> tuple[list[Hidden], 
     after = Survey(model)
     if replaced:  # other attributes may hold the same list
         Attributes(after, (node.value for node in after.modules), also=replaced).update(replaced)
-    _install_overrides(after)
+    if with_tensors:
+        _install_overrides(after)
     _note_additions(model, registered)
     newly_followed = visible - followed_before
     done = set(map(id, registered))

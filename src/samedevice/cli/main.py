@@ -1,0 +1,35 @@
+"""Parses the command line and runs a command."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+
+from samedevice import __version__
+from samedevice.cli import check, run
+from samedevice.cli.usage import USAGE_ERROR, UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="samedevice",
+        description="Find, explain and heal PyTorch device and dtype faults, with no GPU.",
+    )
+    parser.add_argument("--version", action="version", version=f"samedevice {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (check, run):
+        command.register(commands.add_parser)
+    options = parser.parse_args(argv)
+    stderr = sys.stderr
+    try:
+        status: int = options.command(options)
+    except UsageError as error:
+        print(f"samedevice: {error}", file=stderr)
+        return USAGE_ERROR
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        traceback.print_exc(file=stderr)
+        print("samedevice: this is a bug in samedevice, not in your program", file=stderr)
+        return USAGE_ERROR
+    return status

@@ -1,0 +1,116 @@
+"""ATen operators, below Python."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_Key = torch._C.DispatchKey  # type: ignore[attr-defined]
+_COMPOSITE = _Key.CompositeImplicitAutograd
+# No device of a CPU-only program has this key, so the kernels on it run only when we say so.
+_SPARE_KEY = "AutocastIPU"
+
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+class Signature(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    pointwise: bool
+
+
+@functools.cache
+def signature(operator: OpOverload) -> Signature:
+    arguments = operator._schema.arguments
+    return Signature(
+        operator.__name__,
+        tuple(argument.name for argument in arguments),
+        frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        torch.Tag.pointwise in operator.tags,
+    )
+
+
+def custom_operator_name(func: Any) -> str | None:
+    """`namespace::name` for an operator from outside PyTorch."""
+    packet = func.overloadpacket if isinstance(func, OpOverload) else func
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    name: str = packet._qualified_op_name
+    return None if name.startswith(("aten::", "prim::", "profiler::")) else name
+
+
+def may_write(func: OpOverload | OpOverloadPacket[Any, Any]) -> bool:
+    packet = func.overloadpacket if isinstance(func, OpOverload) else func
+    return any(getattr(packet, name)._schema.is_mutable for name in packet.overloads())
+
+
+def aten_operator(name: str) -> OpOverload | None:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload, None)
+
+
+class OperatorMode(TorchDispatchMode):
+    """Hands `run` each operator that has a kernel of its own."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if not isinstance(func, OpOverload):
+                return func(*args, **(kwargs or {}))
+            if _is_composite(func):  # inference mode leaves these whole
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
+            return self.run(func, args, kwargs or {})
+
+    def run(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@functools.cache
+def _is_composite(operator: OpOverload) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    try:
+        return bool(has_kernel(_COMPOSITE) and not has_kernel(_Key.CPU))
+    except RuntimeError:  # TorchScript's own operators are unknown to the dispatcher
+        return False
+
+
+class AutocastKernels:
+    """Python kernels at the level where autocast works, so that composite operators reach them."""
+
+    def __init__(self, kernels: dict[OpOverload, Callable[..., Any]]) -> None:
+        self._key = torch._C._dispatch_key_parse(_SPARE_KEY)
+        self._everything = torch.library.Library("_", "IMPL")
+        self._everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+        self._aten = torch.library.Library("aten", "IMPL")
+        for operator, kernel in kernels.items():
+            self._aten.impl(operator, functools.partial(self._run, kernel), _SPARE_KEY)
+
+    def _run(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(self._key)):
+            return kernel(*args, **kwargs)
+
+    def enabled(self) -> AbstractContextManager[None]:
+        keys = torch._C
+        included = keys._dispatch_tls_local_include_set().add(self._key)
+        excluded = keys._dispatch_tls_local_exclude_set().remove(self._key).add(_Key.AutocastCPU)
+        return keys._ForceDispatchKeyGuard(included, excluded)  # type: ignore[return-value]
+
+    def remove(self) -> None:
+        self._aten._destroy()
+        self._everything._destroy()
+
+
+def without_cpu_autocast() -> AbstractContextManager[None]:
+    keys = torch._C.DispatchKeySet(_Key.AutocastCPU)
+    return torch._C._ExcludeDispatchKeyGuard(keys)  # type: ignore[return-value]

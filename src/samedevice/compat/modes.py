@@ -1,0 +1,95 @@
+"""The thread's stack of torch function modes."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import overrides
+from torch.utils._device import DeviceContext, _device_constructors
+
+from samedevice.compat.tensors import c_methods
+
+push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+modes_enabled: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+_depth: Callable[[], int] = torch._C._len_torch_function_stack
+_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
+
+FACTORIES: frozenset[Any] = frozenset(_device_constructors())
+
+
+def is_active(mode: object) -> bool:
+    return modes_enabled() and any(_mode_at(level) is mode for level in range(_depth()))
+
+
+def remove_mode(mode: object) -> None:
+    """Take `mode` off the stack, wherever in it the program has left it."""
+    modes = [pop_mode() for _ in range(_depth())]
+    for other in reversed(modes):
+        if other is not mode:
+            push_mode(other)
+
+
+@contextmanager
+def suspended(mode: object) -> Iterator[None]:
+    """The stack as `mode` sees it while it handles a call."""
+    above = [pop_mode()]
+    while above[-1] is not mode:
+        above.append(pop_mode())
+    try:
+        yield
+    finally:
+        for other in reversed(above):
+            push_mode(other)
+
+
+def default_device() -> torch.device | None:
+    """What `set_default_device` or `with torch.device(...)` asks for in this thread."""
+    if _depth() and isinstance(bottom := _mode_at(0), DeviceContext):
+        return bottom.device
+    return None
+
+
+def can_enter(func: Any) -> bool:
+    """Whether `func` is written in Python, so that a mode can watch the calls it makes."""
+    if type(func) is not types.FunctionType:
+        return False
+    # Such a method ends in `super()`, which reports itself as the same function again.
+    if func.__qualname__.startswith("Tensor") and func.__name__ in c_methods:
+        return False
+    return _redispatch is not None or _without_override_check(func) is not None
+
+
+def enter(func: Any, kinds: tuple[type, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a Python-level function past the check that handed it to a mode."""
+    if kinds and kinds != (torch.Tensor,):
+        for operand in overrides._get_overloaded_args([*args, *kwargs.values()]):
+            if type(operand) is not torch.Tensor:
+                result = operand.__torch_function__(func, kinds, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+    if _redispatch is not None:
+        return _redispatch(func, kinds, args, kwargs)
+    return _without_override_check(func)(*args, **kwargs)
+
+
+_redispatch = getattr(overrides, "redispatch_function", None)
+
+
+@functools.cache
+def _without_override_check(func: types.FunctionType) -> Any:
+    """For a torch without `redispatch_function`: a twin of `func` that finds no override."""
+    checks = {
+        name: lambda *_: False
+        for name in func.__code__.co_names
+        if name.startswith("has_torch_function") and name in func.__globals__
+    }
+    if not checks:
+        return None
+    scope = {**func.__globals__, **checks}
+    twin = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin

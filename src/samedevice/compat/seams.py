@@ -1,0 +1,34 @@
+"""The private attributes of torch that we replace."""
+
+import torch
+import torch.nn.parallel._functions
+from torch.optim.optimizer import Optimizer
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from samedevice.compat.patches import Seam
+
+_optimizers = __import__(Optimizer.__module__, fromlist=["*"])  # torch.optim hides the module
+
+USER_BACKWARDS = [
+    Seam(torch.autograd.function.BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if hasattr(torch.autograd.function.BackwardCFunction, name)
+]
+NEXT_BATCH = Seam(_BaseDataLoaderIter, "__next__")
+GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
+FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")
+ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")
+
+CUDA_INIT = Seam(torch.cuda, "_lazy_init")
+CUDA_EXCHANGE_DEVICE = [
+    Seam(torch.cuda, "_exchange_device"),
+    Seam(torch.cuda, "_maybe_exchange_device"),
+]
+
+BROADCAST = Seam(torch._C, "_broadcast_coalesced")
+SCATTER = Seam(torch._C, "_scatter")
+GATHER = Seam(torch._C, "_gather")
+SCATTER_STREAM = Seam(torch.nn.parallel._functions, "_get_stream")
+
+SCRIPT_FUNCTION_CALL = Seam(torch._C.ScriptFunction, "__call__")
+SCRIPT_METHOD_CALL = Seam(torch._C.ScriptMethod, "__call__")

@@ -1,0 +1,65 @@
+"""A tensor's storage, which is where we keep what we know about it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+unwatched: Callable[[], Any] = torch._C.DisableTorchFunction
+storage_of: Callable[[Tensor], Any] = torch._C.TensorBase.untyped_storage
+parse_to: Callable[..., Any] = torch._C._nn._parse_to
+c_methods = frozenset(vars(torch._C.TensorBase))
+
+_storageless = WeakIdKeyDictionary()
+
+
+class _Holder:
+    """Stands in for the storage of a tensor that has none."""
+
+    def nbytes(self) -> int:
+        return 0
+
+
+def holder_of(tensor: Tensor) -> Any:
+    """The object whose attributes all views of `tensor` share, for as long as any lives."""
+    with unwatched():  # neither a mode nor a subclass may see our own calls
+        try:
+            return storage_of(tensor)
+        except RuntimeError:
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                return holder_of(torch._C._functorch.get_unwrapped(tensor))
+            if tensor.layout in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+                return _storageless.setdefault(tensor, _Holder())
+            with torch._C._DisableTorchDispatch():
+                return holder_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    plain: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
+    return plain
+
+
+def real_storage_device(storage: torch.UntypedStorage) -> torch.device:
+    device: torch.device = torch._C.StorageBase.device.__get__(storage)  # type: ignore[attr-defined]
+    return device
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_class(function: type[torch.autograd.Function]) -> type:
+    """The class of the graph nodes that a custom Function makes."""
+    return function._backward_cls  # type: ignore[attr-defined,no-any-return]
+
+
+def legacy_type_names() -> list[str]:
+    """`FloatTensor` and its kin."""
+    return sorted(kind.__name__ for kind in torch._tensor_classes if kind.__module__ == "torch")
+
+
+def python_source_of(scripted: Any) -> Callable[..., Any] | None:
+    """The function that a TorchScript function was compiled from."""
+    return getattr(scripted, "_torchdynamo_inline", None)

@@ -1,0 +1,36 @@
+"""Makes the tensors of one field fit into one batch, without changing a value."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_WIDEST = (torch.int64, torch.float64, torch.complex128)
+
+
+def survives_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `dtype` can hold each of the tensor's values."""
+    if tensor.dtype is dtype:
+        return True
+    if tensor.is_complex() and not dtype.is_complex:
+        return False
+    cast = tensor.to(dtype)
+    back = (cast.real if dtype.is_complex and not tensor.is_complex() else cast).to(tensor.dtype)
+    if not bool(((back == tensor) | (back.isnan() & tensor.isnan())).all()):
+        return False
+    if dtype.is_complex or tensor.dtype.is_signed == dtype.is_signed:
+        return True
+    # A round trip hides a wrapped sign: int8's -1 is uint8's 255.
+    return bool(((cast if dtype.is_signed else tensor) >= 0).all())
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """The dtype that torch promotes to, or a wider one if that would lose a value, or None."""
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    try:
+        promoted = [functools.reduce(torch.promote_types, dtypes)]
+    except RuntimeError:  # torch does not promote uint16, uint32 and uint64
+        promoted = []
+    candidates = [d for d in (*promoted, *_WIDEST) if all(torch.can_cast(t, d) for t in dtypes)]
+    return next((d for d in candidates if all(survives_cast(t, d) for t in tensors)), None)

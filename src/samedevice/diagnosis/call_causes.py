@@ -1,0 +1,199 @@
+"""The cause of each symptom."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from samedevice.diagnosis import loader_causes
+from samedevice.diagnosis.case import Case
+from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.hidden_causes import lost_parameter
+from samedevice.diagnosis.lines import own_line, return_line
+from samedevice.diagnosis.stray_causes import StrayCauses, state_cause
+from samedevice.diagnosis.wording import brief, dtype_name
+from samedevice.faults.records import Symptom
+from samedevice.faults.triage import generator_of
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.records import Help
+from samedevice.fixes import edits
+from samedevice.watch.stack import locations
+
+
+def _misplaced(case: Case) -> Cause:
+    cause = StrayCauses(case.scene, case.registry, case.fault.device).of(case.tensor)
+    verb = "is indexed by" if case.fault.call.name == "__getitem__" else "meets"
+    where = "" if verb != "meets" else f" in {case.function}"
+    headline = f"{case.subject} is on {case.tensor.device}, but {verb} a tensor on {case.fault.device}{where}"
+    return replace(cause, headline=cause.headline or headline)
+
+
+def _host_needed(case: Case) -> Cause:
+    # A library that knows nothing of torch, such as a plotting one, is not at fault.
+    aware = (f for f in case.scene.frames if "torch" in f.f_globals)
+    aware_paths = {frame.f_code.co_filename for frame in aware}
+    lines = (line for line in case.scene.stack if not line.package or line.path in aware_paths)
+    origin, is_numpy = next(lines, case.scene.site), case.fault.call.name == "numpy"
+    needs = "NumPy reads only host memory" if is_numpy else f"{case.function} needs it on cpu"
+    edit = edits.host_copy_first(origin) if is_numpy else None
+    placed = case.line()
+    return Cause(
+        Rule.GPU_TENSOR_ON_HOST,
+        origin,
+        "",
+        Help(f"copy it with `.cpu()` first{', or take `.item()`' * (not case.tensor.dim())}", edit),
+        notes=(f"its data went to the GPU at {brief(placed)}",) if placed else (),
+        headline=f"{case.subject} is on {case.tensor.device}, but {needs}",
+    )
+
+
+def _generator(case: Case) -> Cause:
+    call, wanted = case.fault.call, case.fault.device
+    generator = generator_of(call)
+    assert generator is not None
+    made, text = getattr(generator, "made", None), f"a generator for {generator.device.type}"
+    if not call.tensors and call.kwargs.get("device") is None and generator.device.type == "cpu":
+        made = case.registry.default_device or made
+        text = "the default device applies to new tensors, but not to new generators"
+    return Cause(
+        Rule.WRONG_GENERATOR,
+        own_line(made, case.scene.site) if made else case.scene.site,
+        text,
+        Help(
+            f'pass a `torch.Generator("{wanted}")`, or draw on {generator.device.type} and move the result'
+        ),
+        headline=f"{case.function} draws on {wanted} from a generator for {generator.device.type}",
+    )
+
+
+def _gradient(case: Case) -> Cause:
+    source, event = case.fault.call.args[2], case.event()
+    name = getattr(source, "__qualname__", None)
+    inside = (
+        [line for line in locations(event.root.stack) if line.function == name] if event else []
+    )
+    origin = next(iter(inside), None) or return_line(source) or case.line()
+    giver = f"`{name}` returns" if name else "`backward` is given"
+    return Cause(
+        Rule.GRADIENT_ON_WRONG_DEVICE,
+        origin,
+        f"this gradient is on {case.tensor.device}",
+        Help("move it to the device of the tensor that it is the gradient of"),
+        headline=f"{giver} a gradient on {case.tensor.device} for a tensor on {case.fault.device}",
+    )
+
+
+def _legacy(case: Case) -> Cause:
+    return Cause(
+        Rule.LEGACY_CONSTRUCTOR,
+        case.scene.site,
+        "",
+        Help("use `torch.as_tensor(data, dtype=..., device=...)`"),
+        headline=f"{case.function} is tied to one type of device, and is given another",
+    )
+
+
+def _no_kernel(case: Case) -> Cause:
+    dtype, typed = dtype_name(case.tensor.dtype), case.line(dtype=True)
+    advice = (
+        "run it on `.cpu()` copies"
+        if case.tensor.is_floating_point()
+        else "cast the operands to a floating dtype"
+    )
+    return Cause(
+        Rule.NO_CUDA_KERNEL,
+        case.scene.site,
+        "",
+        Help(advice),
+        notes=(f"{dtype} came in at {brief(typed)}",) if typed else (),
+        headline=f"{case.function} runs on {dtype} tensors on the CPU, but not on CUDA",
+    )
+
+
+def _dtype(case: Case) -> Cause:
+    found, wanted = dtype_name(case.tensor.dtype), dtype_name(case.fault.dtype)
+    origin, event = case.line(dtype=True), case.event(dtype=True)
+    from_python = event is not None and event.operation in ("from_numpy", "tensor", "as_tensor")
+    label = (
+        "NumPy and collated Python floats default to float64"
+        if from_python and found == "float64"
+        else ""
+    )
+    advice = f"cast it to {wanted} here"
+    if case.tensor.dtype is torch.uint8 and not case.fault.curable:
+        advice += ", and scale it if the model expects values from 0 to 1"
+    return Cause(
+        Rule.DTYPE_MISMATCH,
+        origin,
+        f"{found} came in here",
+        Help(advice),
+        label,
+        headline=f"{case.subject} is {found}, but {case.function} needs {wanted}",
+    )
+
+
+def _autocast(case: Case) -> Cause:
+    return Cause(
+        Rule.UNSAFE_AUTOCAST,
+        case.scene.site,
+        "",
+        Help("drop the sigmoid, and use `binary_cross_entropy_with_logits` or `BCEWithLogitsLoss`"),
+        headline="CUDA's autocast forbids `binary_cross_entropy` and `BCELoss`",
+    )
+
+
+def _not_a_leaf(case: Case) -> Cause:
+    return lost_parameter(case.tensor, "a tensor given to the optimizer")
+
+
+def _no_parameters(case: Case) -> Cause:
+    cause = StrayCauses(case.scene, case.registry, None).of(case.tensor)
+    return replace(
+        cause, headline="the optimizer gets no parameters, as the model has registered none"
+    )
+
+
+def _optimizer_state(case: Case) -> Cause:
+    parameter = case.fault.call.args[1]
+    return state_cause(parameter, case.event()) or _misplaced(case)
+
+
+def _missing_gpu(case: Case) -> Cause:
+    return Cause(
+        Rule.MISSING_GPU,
+        case.scene.site,
+        "",
+        Help("use a GPU that exists, or give the run more with `--virtual-gpus N`"),
+        headline=f"the program names a GPU beyond the {torch.cuda.device_count()} that it has",
+    )
+
+
+def _saved_on_missing_gpu(case: Case) -> Cause:
+    return Cause(
+        Rule.MISSING_GPU,
+        case.scene.site,
+        "",
+        Help('pass `map_location="cpu"`, or the device that you want'),
+        headline=f"the file's tensors go to {case.fault.call.args[1]}, which this machine lacks",
+    )
+
+
+CAUSES: dict[Symptom, Callable[[Case], Cause]] = {
+    Symptom.MISPLACED: _misplaced,
+    Symptom.HOST_NEEDED: _host_needed,
+    Symptom.PINNED: loader_causes.pinned_sample,
+    Symptom.GENERATOR: _generator,
+    Symptom.GRADIENT: _gradient,
+    Symptom.LEGACY: _legacy,
+    Symptom.NO_KERNEL: _no_kernel,
+    Symptom.DTYPE: _dtype,
+    Symptom.AUTOCAST: _autocast,
+    Symptom.NOT_A_LEAF: _not_a_leaf,
+    Symptom.NO_PARAMETERS: _no_parameters,
+    Symptom.OPTIMIZER_STATE: _optimizer_state,
+    Symptom.SAMPLE_DEVICES: loader_causes.sample_devices,
+    Symptom.SAMPLE_DTYPES: loader_causes.sample_dtypes,
+    Symptom.FORK: loader_causes.forked_worker,
+    Symptom.MISSING_GPU: _missing_gpu,
+    Symptom.SAVED_ON_MISSING_GPU: _saved_on_missing_gpu,
+}

@@ -1,0 +1,121 @@
+"""Turns faults into findings, and remembers them so that a repeat costs little."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from samedevice.diagnosis.call_causes import CAUSES
+from samedevice.diagnosis.case import Case
+from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.scene import Scene
+from samedevice.diagnosis.stray_causes import StrayCauses
+from samedevice.faults.records import Fault, Symptom
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.location import Location
+from samedevice.findings.records import Finding, Help, Label
+from samedevice.watch.history import history_of
+from samedevice.watch.registry import Registry
+from samedevice.watch.stack import capture, locations
+
+_HOST_SIDE_RULES = (Rule.INPUT_NOT_MOVED, Rule.TENSOR_WITHOUT_DEVICE, Rule.GPU_TENSOR_ON_HOST)
+
+
+class _Verdict(NamedTuple):
+    finding: Finding
+    caveat: Callable[[], str | None]
+
+
+class Diagnoser:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._verdicts: dict[Hashable, list[_Verdict]] = {}
+
+    def findings(self, fault: Fault) -> list[Finding]:
+        """One for each cause of the fault. Ask before the repair, which may move the culprits."""
+        if fault.symptom not in CAUSES:
+            return []
+        stack, found = capture(), {}
+        for culprit in fault.culprits or [None]:
+            key = (fault.symptom, fault.harmless, stack, _ancestry(culprit))
+            if key not in self._verdicts:
+                self._verdicts[key] = list(self._examine(fault, culprit))
+            for finding, caveat in self._verdicts[key]:
+                if not (finding.rule in _HOST_SIDE_RULES and _follows_from_a_repair(fault)):
+                    place = finding.origin or finding.site
+                    finding = replace(finding, caveat=fault.caveat or caveat())
+                    found.setdefault((finding.rule, place.path, place.line), finding)
+        return list(found.values())
+
+    def _examine(self, fault: Fault, culprit: Tensor | None) -> Iterator[_Verdict]:
+        scene = Scene()
+        name, labels = scene.operands(fault, culprit)
+        cause = CAUSES[fault.symptom](
+            Case(fault, scene, self._registry, culprit, name or "a tensor")
+        )
+        finding = finding_of(cause, scene.stack or [scene.site], labels)
+        yield _Verdict(
+            replace(finding, severity="warning") if fault.harmless else finding, cause.caveat
+        )
+        if fault.symptom is Symptom.MISPLACED and cause.rule is Rule.CPU_TENSOR_IN_FORWARD:
+            assert culprit is not None
+            yield from self._hidden_behind(
+                culprit, cause, StrayCauses(scene, self._registry, fault.device)
+            )
+
+    def _hidden_behind(
+        self, culprit: Tensor, cause: Cause, causes: StrayCauses
+    ) -> Iterator[_Verdict]:
+        """Strays from other functions that met the culprit on the host. They fail once it is fixed."""
+        history = history_of(culprit)
+        for made, mixing in history.placed.companions if history else ():
+            other = causes.of_event(made)
+            elsewhere = (
+                other.origin and cause.origin and other.origin.function != cause.origin.function
+            )
+            if other.rule is Rule.CPU_TENSOR_IN_FORWARD and elsewhere and mixing.stack:
+                headline = "a second cpu tensor is hidden behind one that must move to the GPU"
+                yield _Verdict(
+                    finding_of(replace(other, headline=headline), locations(mixing.stack)),
+                    other.caveat,
+                )
+
+
+def finding_of(cause: Cause, stack: list[Location], labels: tuple[Label, ...] = ()) -> Finding:
+    helps = [cause.help]
+    if cause.origin and cause.origin.package:
+        advice = (
+            f"`{cause.origin.package}` is an installed package; `samedevice run` heals it unedited"
+        )
+        helps.insert(0, Help(advice))
+    return Finding(
+        cause.rule,
+        cause.headline or cause.text,
+        site=stack[0],
+        user_site=next((line for line in stack if not line.package), None),
+        origin=cause.origin,
+        cause=cause.text,
+        site_labels=labels or (Label(stack[0]),),
+        origin_label=cause.label,
+        notes=cause.notes,
+        helps=tuple(helps),
+    )
+
+
+def _ancestry(culprit: Tensor | None) -> Hashable:
+    history = None if culprit is None else history_of(culprit)
+    if history is None:
+        return None
+    placed = history.placed
+    moves = tuple(event.moved and event.moved.stack[:1] for event in (placed, placed.root))
+    return placed.stack, placed.root.stack, history.typed.stack, moves
+
+
+def _follows_from_a_repair(fault: Fault) -> bool:
+    """Whether the call is refused only since we put a tensor on the GPU that was meant for the host."""
+    histories = [history_of(tensor) for tensor in fault.call.tensors if not tensor.is_cpu]
+    all_ours = bool(histories) and all(
+        history and history.place.provisional for history in histories
+    )
+    return all_ours and not any(target.is_cuda for target in fault.call.targets)

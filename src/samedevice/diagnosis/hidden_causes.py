@@ -1,0 +1,157 @@
+"""Causes that lie in what `model.to()` cannot see."""
+
+import weakref
+from collections.abc import Callable, Mapping
+
+from torch import Tensor, nn
+
+from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.lines import assignment_line, own_line
+from samedevice.diagnosis.owners import tensors_of
+from samedevice.diagnosis.wording import brief
+from samedevice.faults.optimizers import is_moved_leaf
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.location import Location
+from samedevice.findings.records import Help
+from samedevice.fixes import edits
+from samedevice.objects.hidden import Hidden
+from samedevice.objects.walk import Node, is_a
+from samedevice.watch.history import history_of
+from samedevice.watch.registry import Registry
+from samedevice.watch.stack import is_program
+
+_CONTAINERS = (list, tuple, set, Mapping)
+_UNTRAINED = (
+    "even on cpu, it is missing from `parameters()` and `state_dict()`: never trained or saved"
+)
+_STARTS_TO_TRAIN = "it starts to train, and older checkpoints lack its keys"
+
+
+def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
+    value, path = hidden.value, f"`{model_name}{hidden.path}`"
+    if isinstance(value, Tensor) and is_moved_leaf(value):
+        return lost_parameter(value, path)
+    attribute = _last_attribute(hidden)
+    holder = attribute.parent.value if attribute.parent else hidden.owner
+    origin = _origin(hidden, holder, attribute, registry)
+    in_helper = not is_a(holder, nn.Module)
+    container = attribute.value if attribute is not hidden.node else None
+    if in_helper:
+        hideout = f"a {type(holder).__name__}, which is not an `nn.Module`"
+    else:
+        hideout = (
+            "a plain attribute" if container is None else f"a plain {type(container).__name__}"
+        )
+    move = registry.move_of(hidden.owner)
+    line = own_line(move.event) if move else None
+    mover = f"`.{move.event.operation}()` at {brief(line)}" if move and line else "`.to()`"
+    text = f"{mover} does not look inside {hideout}"
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        advice = _buffer_help(origin, holder, container)
+        return Cause(Rule.UNREGISTERED_TENSOR, origin, text, advice, f"holds {path}")
+    is_layer = isinstance(value, nn.Module)
+    trains = any(tensor.requires_grad for tensor in tensors_of(value))
+    return Cause(
+        Rule.UNREGISTERED_MODULE if is_layer else Rule.UNREGISTERED_PARAMETER,
+        origin,
+        text,
+        _container_help(origin, holder, container, "Module" if is_layer else "Parameter"),
+        f"holds {path}",
+        (_UNTRAINED,) if trains else (),
+        f"the {'layer' if is_layer else 'parameter'} {path}, in {hideout}, does not move with the model",
+        _misses_eval(hidden),
+    )
+
+
+def lost_parameter(tensor: Tensor, name: str) -> Cause:
+    history = history_of(tensor)
+    assert history is not None
+    origin = own_line(history.placed)
+    if history.placed.from_parameter:
+        edit = edits.drop_call(origin) if origin else None
+        advice = Help(
+            "leave the move to the model's own `.to()`, or move inside `nn.Parameter(...)`", edit
+        )
+    else:
+        advice = Help("make it with `device=`, or call `.requires_grad_()` after the move")
+    return Cause(
+        Rule.PARAMETER_LOST,
+        origin,
+        "moving a trainable tensor returns a copy that is neither a leaf nor a `Parameter`",
+        advice,
+        "gradients flow to the original, which nothing holds",
+        ("on cpu this move does nothing, so the fault shows only on a GPU",),
+        f"{name} is the moved copy of a trainable tensor, and cannot be trained",
+    )
+
+
+def _last_attribute(hidden: Hidden) -> Node:
+    """The last step on the way to it that the program's own code can have assigned."""
+    for node in reversed(hidden.node.lineage()):
+        if node.is_attribute and node.parent is not None:
+            holder = node.parent.value
+            if holder is hidden.owner or _is_programs(type(holder)):
+                return node
+    return hidden.node
+
+
+def _is_programs(kind: type) -> bool:
+    code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+    return code is not None and is_program[code.co_filename] and code.co_filename != "<string>"
+
+
+def _origin(hidden: Hidden, holder: object, attribute: Node, registry: Registry) -> Location | None:
+    value = hidden.value
+    history = history_of(value) if isinstance(value, Tensor) else None
+    made = registry.birth_of(value) if isinstance(value, nn.Module) else history and history.placed
+    line = assignment_line(holder, attribute.key, made.stack if made else ())
+    return line or (own_line(made) if made else None)
+
+
+def _subclass_help(holder: object, what: str) -> Help:
+    return Help(f"make `{type(holder).__name__}` an `nn.Module`, and {what} in it")
+
+
+def _buffer_help(origin: Location | None, holder: object, container: object) -> Help:
+    if not is_a(holder, nn.Module):
+        return _subclass_help(holder, "register the tensor as a buffer")
+    if container is None:
+        edit = (
+            edits.register_buffer(origin)
+            if origin and origin.function.endswith("__init__")
+            else None
+        )
+        return Help("register it as a buffer in `__init__`", edit)
+    if is_a(container, _CONTAINERS):
+        return Help(
+            "register each tensor as a buffer, or move it to the input's device where it is used"
+        )
+    return Help(
+        f"keep its tensors as buffers, and build the {type(container).__name__} from them on use"
+    )
+
+
+def _container_help(origin: Location | None, holder: object, container: object, kind: str) -> Help:
+    if not is_a(holder, nn.Module):
+        return _subclass_help(holder, "keep it")
+    name = f"{kind}{'Dict' if isinstance(container, Mapping) else 'List'}"
+    items = container.values() if isinstance(container, Mapping) else container
+    is_flat = is_a(container, _CONTAINERS) and all(is_a(i, getattr(nn, kind)) for i in items)  # type: ignore[attr-defined]
+    edit = edits.wrap_in_container(origin, name) if origin and is_flat else None
+    return Help(f"register it with `nn.{name}` ({_STARTS_TO_TRAIN})", edit)
+
+
+def _misses_eval(hidden: Hidden) -> Callable[[], str | None]:
+    layer, owner = weakref.ref(hidden.value), weakref.ref(hidden.owner)
+
+    def caveat() -> str | None:
+        hidden_layer, model = layer(), owner()
+        if not isinstance(hidden_layer, nn.Module) or model is None or model.training:
+            return None
+        for module in hidden_layer.modules():
+            code = getattr(type(module).forward, "__code__", None)
+            if module.training and code is not None and "training" in code.co_names:
+                return "`eval()` did not reach the layer, which stayed in training mode"
+        return None
+
+    return caveat

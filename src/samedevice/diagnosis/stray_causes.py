@@ -1,0 +1,206 @@
+"""Follows a misplaced tensor's ancestry back to the line that must change."""
+
+import torch
+from torch import Tensor
+
+from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.hidden_causes import hidden_cause
+from samedevice.diagnosis.layer_causes import layer_cause
+from samedevice.diagnosis.lines import is_method_of, own_line, result_is_lost
+from samedevice.diagnosis.owners import InHidden, InLayer, InOptimizer, find_owner
+from samedevice.diagnosis.scene import Scene, root_of
+from samedevice.diagnosis.wording import brief
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.location import Location
+from samedevice.findings.records import Help
+from samedevice.fixes import edits
+from samedevice.objects.walk import is_a, walk
+from samedevice.watch.history import Event, Kind, history_of
+from samedevice.watch.registry import Registry
+from samedevice.watch.stack import in_forward, locations
+
+_MOVE_IT = "move it with `.to(device)` before it is used"
+_UNKNOWN = Cause(
+    Rule.TENSOR_WITHOUT_DEVICE,
+    None,
+    "",
+    Help(_MOVE_IT),
+    notes=("its origin was not recorded; `samedevice check` follows every tensor",),
+)
+
+
+class StrayCauses:
+    def __init__(self, scene: Scene, registry: Registry, home: torch.device | None) -> None:
+        self._scene = scene
+        self._registry = registry
+        self._home = home
+
+    def of(self, culprit: Tensor) -> Cause:
+        history = history_of(culprit)
+        owner = find_owner(culprit, self._registry)
+        event = history.placed if history else None
+        for lost in filter(_move_was_lost, filter(None, (event, event and event.parent))):
+            if not isinstance(owner, InLayer | InHidden):
+                return self._discarded(lost)
+        if isinstance(owner, InHidden) and self._predates_move(owner):
+            return hidden_cause(owner.hidden, self._scene.name_of(owner.model), self._registry)
+        if (
+            isinstance(owner, InOptimizer)
+            and event
+            and (cause := state_cause(owner.parameter, event))
+        ):
+            return cause
+        if isinstance(owner, InLayer) and culprit.is_cpu:
+            return layer_cause(owner, self._scene, self._registry)
+        if event is None:
+            return _UNKNOWN
+        return self.of_event(event) if culprit.is_cpu else self._wrong_gpu(culprit, event.root)
+
+    def _predates_move(self, owner: InHidden) -> bool:
+        """A tensor stored later is not one that `.to()` overlooked: it was made wrongly."""
+        history, move = history_of(owner.tensor), self._registry.move_of(owner.hidden.owner)
+        if history is None or owner.tensor is not owner.hidden.value or owner.tensor.requires_grad:
+            return True
+        if move is not None:
+            return history.placed.serial < move.event.serial
+        return self._running_method(history.placed) is None
+
+    def of_event(self, event: Event) -> Cause:
+        """For a tensor on the host that no model holds."""
+        root = event.root
+        for source in (event, root):
+            if source.moved is not None and source.moved.by_module:
+                return self._copied_before_move(event, source.moved)
+        origin = own_line(root, self._scene.site)
+        if root.kind is Kind.MOVED and root.operation != "type":
+            advice = Help("keep it on the GPU, or move it back before it is used")
+            return Cause(Rule.MOVED_TO_CPU, origin, "moved to cpu here, and not back", advice)
+        if root.kind in (Kind.BATCHED, Kind.LOADED):
+            return self._input(root, origin)
+        if root.kind is not Kind.MOVED and not self._running_method(root) and self._is_input(root):
+            return self._input(root, origin)
+        return self._made_on_host(root)
+
+    def _running_method(self, event: Event) -> Location | None:
+        """The method of a model, other than its constructor, during which the event took place."""
+        kinds = {type(module) for module in self._registry.modules}
+        return next((line for line in locations(event.stack) if is_method_of(line, kinds)), None)
+
+    def _is_input(self, root: Event) -> bool:
+        calls = self._scene.module_calls
+        values = [node.value for node in walk(calls[-1].inputs)] if calls else []
+        return any(is_a(value, Tensor) and root_of(value) is root for value in values)
+
+    def _input(self, root: Event, origin: Location | None) -> Cause:
+        text, advice = {
+            Kind.BATCHED: ("a DataLoader yields cpu tensors", "move every tensor of the batch"),
+            Kind.LOADED: ("loaded onto cpu", "pass `map_location=device`, or move it"),
+        }.get(root.kind, ("made on cpu", "move it"))
+        moved = own_line(root.moved) if root.moved else None
+        notes = (f"a part or copy of it was moved at {brief(moved)}",) if moved else ()
+        advice = f"{advice} with `.to(device)`"
+        return Cause(
+            Rule.INPUT_NOT_MOVED,
+            origin,
+            f"{text}, and this one is never moved",
+            Help(advice),
+            notes=notes,
+        )
+
+    def _made_on_host(self, root: Event) -> Cause:
+        method = self._running_method(root)
+        # A model's own line must change even when the call that fails is in other code.
+        origin = own_line(root, method if method and method.package else self._scene.site)
+        device = (
+            edits.device_in_scope(origin, self._scene.tensors_at(origin, self._home))
+            if origin
+            else None
+        )
+        edit = edits.give_device(origin, root.operation, device) if origin and device else None
+        text, advice = _how_made(root)
+        if method is None and not in_forward(root.stack):
+            return Cause(Rule.TENSOR_WITHOUT_DEVICE, origin, text, Help(advice, edit))
+        where = f"`{method.function}`" if method else "the model"
+        label = "`model.to(device)` cannot move a tensor made later"
+        text = f"{text} while {where} ran on {self._home}"
+        return Cause(Rule.CPU_TENSOR_IN_FORWARD, origin, text, Help(advice, edit), label)
+
+    def _discarded(self, event: Event) -> Cause:
+        assert event.moved is not None
+        origin = locations(event.moved.stack)[0]
+        return Cause(
+            Rule.DISCARDED_MOVE,
+            origin,
+            f"`Tensor.{event.moved.operation}` returns a moved copy, and nothing keeps it",
+            Help("keep the result, and use it in place of the original", edits.keep_result(origin)),
+            "the original stays where it was",
+        )
+
+    def _copied_before_move(self, event: Event, move: Event) -> Cause:
+        line = own_line(move)
+        return Cause(
+            Rule.COPIED_BEFORE_MOVE,
+            own_line(event, self._scene.site),
+            f"taken from the model before it moved{f' at {brief(line)}' if line else ''}",
+            Help("take it after the move, or move it too"),
+            "a copy or view does not follow its parameter",
+        )
+
+    def _wrong_gpu(self, culprit: Tensor, root: Event) -> Cause:
+        origin = own_line(root, self._scene.site)
+        device = (
+            edits.device_in_scope(origin, self._scene.tensors_at(origin, self._home))
+            if origin
+            else None
+        )
+        return Cause(
+            Rule.WRONG_GPU,
+            origin,
+            f"put on {culprit.device} here",
+            Help(
+                f"use `.to({device or 'device'})` with the device of the tensors that it will meet"
+            ),
+            ""
+            if root.explicit or root.kind is Kind.LOADED
+            else "with no index, this means the current GPU",
+        )
+
+
+def state_cause(parameter: Tensor, state: Event | None) -> Cause | None:
+    """For optimizer state that is older than its parameter's move."""
+    history = history_of(parameter)
+    if history is None or (state is not None and state.serial > history.placed.serial):
+        return None
+    made = own_line(state) if state else None
+    return Cause(
+        Rule.OPTIMIZER_STATE_LEFT_BEHIND,
+        own_line(history.placed),
+        "the model moves here, and the optimizer's state does not",
+        Help("move the model before the optimizer is built, stepped or given its `state_dict`"),
+        notes=(f"the state dates from {brief(made)}",) if made else (),
+        headline=f"the optimizer's state is not on {parameter.device} with its parameters",
+    )
+
+
+def _move_was_lost(event: Event) -> bool:
+    move = event.moved
+    return bool(
+        move and not move.by_module and result_is_lost(locations(move.stack), move.operation)
+    )
+
+
+def _how_made(root: Event) -> tuple[str, str]:
+    name = root.operation
+    if root.kind is Kind.FIRST_SEEN:
+        return "first seen here, after code that samedevice cannot watch made it on cpu", _MOVE_IT
+    if root.kind is Kind.MOVED:
+        return (
+            "cast to a legacy CPU type",
+            "cast with `.to(dtype)` or `.float()`, which keep the device",
+        )
+    if name.endswith("Tensor"):
+        return f"made on cpu by `torch.{name}`", "use `torch.tensor(..., device=...)`, or move it"
+    if name in ("from_numpy", "frombuffer"):
+        return f"made on cpu by `torch.{name}`", _MOVE_IT
+    how = "with `device=` on cpu" if root.explicit else "without `device=`"
+    return f"made {how}", "give it the device of a tensor that it will meet"

@@ -1,0 +1,55 @@
+"""A span of source text."""
+
+import linecache
+from dataclasses import dataclass
+from pathlib import PurePath
+
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Lines and columns count from 1, in characters. `end_column` is just past the span."""
+
+    path: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    function: str = ""
+
+    @classmethod
+    def from_offsets(
+        cls,
+        path: str,
+        lines: tuple[int, int],
+        offsets: tuple[int | None, int | None],
+        function: str = "",
+    ) -> "Location":
+        """From Python's own positions, whose columns count UTF-8 bytes and may be missing."""
+        first, last = (linecache.getline(path, line).rstrip("\r\n") for line in lines)
+        start, end = offsets
+        if start is None or end is None:
+            start, end = len(first) - len(first.lstrip()), len(last.encode())
+        return cls(path, lines[0], _column(first, start), lines[1], _column(last, end), function)
+
+    @property
+    def package(self) -> str | None:
+        """The installed package that holds this line. None for the user's own code."""
+        inside = installed_path(self.path)
+        return inside.parts[0].removesuffix(".py") if inside else None
+
+
+def installed_path(path: str) -> PurePath | None:
+    """The part of `path` below the folder of installed packages."""
+    parts = PurePath(path).parts
+    for depth in reversed(range(len(parts) - 1)):
+        if parts[depth] in _PACKAGE_FOLDERS:
+            return PurePath(*parts[depth + 1 :])
+    return None
+
+
+def _column(text: str, offset: int) -> int:
+    if text.isascii():
+        return offset + 1
+    return len(text.encode()[:offset].decode(errors="ignore")) + 1

@@ -1,0 +1,45 @@
+"""Findings as JSON. Within one schema number, keys are added but never changed or removed."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from samedevice.findings.location import Location
+from samedevice.findings.records import Finding, Report
+
+SCHEMA = 1
+
+
+def as_json(report: Report) -> str:
+    document = {
+        "schema": SCHEMA,
+        "finished": report.finished,
+        "virtual_gpus": report.virtual_gpus,
+        "findings": [_finding(finding) for finding in report.findings],
+        "checked": report.checked,
+        "unchecked": report.unchecked,
+        "failures": report.failures,
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "message": finding.message,
+        "count": finding.count,
+        "site": _location(finding.site),
+        "user_site": _location(finding.user_site),
+        "origin": _location(finding.origin),
+        "cause": finding.cause,
+        "notes": finding.notes,
+        "help": [advice.text for advice in finding.helps],
+        "error": finding.error,
+        "repair": finding.repair,
+        "caveat": finding.caveat,
+    }
+
+
+def _location(location: Location | None) -> dict[str, Any] | None:
+    return location and asdict(location)

@@ -1,0 +1,55 @@
+"""The dtypes for which CUDA and the CPU have different kernels, and CUDA's autocast lists."""
+
+from collections.abc import Sequence
+
+from samedevice.rules.tables import load_table
+
+HALVES = ("float16", "bfloat16")
+
+_ERRORS = {kind.__name__: kind for kind in (NotImplementedError, RuntimeError)}
+_SCALAR_TYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"}
+# The CPU takes a half-precision input with float32 weights here. CUDA does not.
+_ONE_DTYPE = {"layer_norm": "native_layer_norm", "group_norm": "native_group_norm"}
+# cuDNN casts a whole recurrent layer, and autocast's own lists leave that to it.
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def suspect_dtypes(function: str) -> list[str]:
+    """The dtypes with which `function` may reach a kernel that only the CPU has."""
+    name = function.removesuffix("_")
+    if name.removeprefix("native_") in _ONE_DTYPE:
+        return list(HALVES)
+    return list(load_table("dtypes")["may_reach_a_lack"].get(name, ()))
+
+
+def check_kernel(operator: str, dtypes: Sequence[str]) -> None:
+    """Raises what CUDA raises if it cannot run `operator` on tensors of these dtypes."""
+    name = operator.partition(".")[0].removesuffix("_")
+    if error := load_table("dtypes")["cuda_lacks"].get(name, {}).get(dtypes[0]):
+        kind, _, text = error.partition(": ")
+        raise _ERRORS[kind](text)
+    if name in _ONE_DTYPE.values() and dtypes[0] in HALVES and "float32" in dtypes:
+        raise RuntimeError(f"expected scalar type {_SCALAR_TYPES[dtypes[0]]} but found Float")
+
+
+def cuda_has_kernel(function: str, dtype: str) -> bool:
+    """For a call that the CPU has refused for want of a kernel."""
+    table, name = load_table("dtypes"), function.removesuffix("_")
+    if dtype in table["only_cuda_has"].get(name, ()):
+        return True
+    # Which half-precision kernels the CPU has depends on the processor, so no table is complete.
+    return dtype in HALVES and dtype not in table["neither_has"].get(name, ())
+
+
+def autocast_policies() -> dict[str, str]:
+    """`lower`, `float32`, `float32_result`, `widest` or `banned`, by ATen overload."""
+    recurrent = {f"{name}.{form}": "lower" for name in _RECURRENT for form in ("input", "data")}
+    return {
+        **load_table("autocast")["policies"],
+        **recurrent,
+        "binary_cross_entropy.default": "banned",
+    }
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

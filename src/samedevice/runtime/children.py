@@ -1,0 +1,54 @@
+"""Gives a spawned process the same watch. A forked one inherits it."""
+
+import multiprocessing.spawn
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from samedevice.compat.patches import Patches
+from samedevice.runtime.healer import Healer
+from samedevice.runtime.relay import Relay
+from samedevice.runtime.session import handling, virtual_gpu_count, watching
+from samedevice.runtime.strict import Strict
+from samedevice.watch.mode import Watch
+from samedevice.watch.stack import Stack, capture, launch, live_frames, locations
+
+_for_the_life_of_the_process = ExitStack()
+
+
+class _Boot:
+    """Travels in multiprocessing's preparation data, which a child unpickles before all else."""
+
+    def __init__(self, watch: Watch) -> None:
+        healer = watch.handler if isinstance(watch.handler, Healer) else None
+        starter = tuple(locations(capture()))
+        self._settings = (
+            virtual_gpu_count(watch),
+            starter,
+            healer and (healer.relay, healer.adopts),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _boot, self._settings
+
+
+def _boot(gpus: int | None, starter: Stack, healing: tuple[Relay, bool] | None) -> None:
+    *_, launch.outermost = live_frames()
+    launch.stack = starter
+    enter = _for_the_life_of_the_process.enter_context
+    watch = enter(watching(gpus))
+    enter(handling(watch, Healer(watch, *healing) if healing else Strict(watch)))
+    enter(reaching_children(watch))
+
+
+@contextmanager
+def reaching_children(watch: Watch) -> Iterator[None]:
+    def prepare(original: Any, name: str) -> dict[str, Any]:
+        return {**original(name), "samedevice": _Boot(watch)}
+
+    patches = Patches()
+    patches.wrap(multiprocessing.spawn, "get_preparation_data", prepare)
+    try:
+        yield
+    finally:
+        patches.undo()

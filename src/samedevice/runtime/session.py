@@ -1,0 +1,68 @@
+"""Switches the watch on and off. A process has one, which nested blocks share."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from samedevice.virtual.gpus import VirtualGpus
+from samedevice.watch.constructors import observe_constructors
+from samedevice.watch.generators import observe_generators
+from samedevice.watch.gradients import observe_gradients
+from samedevice.watch.loaders import observe_loaders
+from samedevice.watch.mode import Watch
+from samedevice.watch.models import observe_modules, observe_optimizers
+from samedevice.watch.real import RealDevices
+from samedevice.watch.roles import Handler
+from samedevice.watch.sharing import observe_sharing
+
+_OBSERVERS = (
+    observe_constructors,
+    observe_generators,
+    observe_gradients,
+    observe_loaders,
+    observe_modules,
+    observe_optimizers,
+    observe_sharing,
+    Watch.follow_threads,
+)
+
+
+@contextmanager
+def watching(gpus: int | None, follow_results: bool = True) -> Iterator[Watch]:
+    """Watch this many virtual GPUs. With None: those already on, or else the real devices."""
+    if gpus is not None and (type(gpus) is not int or gpus < 1):
+        raise ValueError(f"the number of virtual GPUs must be a positive integer, not {gpus!r}")
+    with ExitStack() as scopes:
+        watch = Watch.current
+        if watch is None:
+            watch = Watch(Handler())
+            scopes.callback(watch.close)
+            _install(watch, gpus, follow_results)
+        elif gpus is not None:
+            if not isinstance(watch.device, VirtualGpus):
+                raise RuntimeError("virtual GPUs cannot be switched on while real ones are watched")
+            machine = watch.device.machine
+            scopes.callback(machine.resize, machine.count)
+            machine.resize(gpus)
+        with watch.switched_on():
+            yield watch
+
+
+@contextmanager
+def handling(watch: Watch, handler: Handler) -> Iterator[None]:
+    """Give every thread's faults to `handler`."""
+    outer, watch.default_handler = watch.default_handler, handler
+    try:
+        yield
+    finally:
+        watch.default_handler = outer
+
+
+def _install(watch: Watch, gpus: int | None, follow_results: bool) -> None:
+    watch.patches.set(Watch, "current", watch)
+    watch.device = RealDevices(follow_results) if gpus is None else VirtualGpus(watch, gpus)
+    for observe in _OBSERVERS:
+        observe(watch)
+
+
+def virtual_gpu_count(watch: Watch) -> int | None:
+    return watch.device.machine.count if isinstance(watch.device, VirtualGpus) else None

@@ -1,0 +1,31 @@
+"""The handler of `virtual_gpus`: every error stands, and gains a note with its origin."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from samedevice.diagnosis.diagnose import Diagnoser
+from samedevice.faults.placement import misplaced
+from samedevice.faults.records import Symptom
+from samedevice.faults.triage import triage
+from samedevice.report.text import as_note
+from samedevice.watch.calls import Call, rows_of
+from samedevice.watch.mode import Watch
+from samedevice.watch.roles import Handler
+
+
+class Strict(Handler):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._diagnoser = Diagnoser(watch.registry)
+
+    def refused(self, call: Call, error: Exception) -> Any:
+        # The program's own error matters more than a note that we fail to write.
+        with suppress(Exception), self._watch.handled_by(Handler()):
+            fault = next(triage(call, error, self._watch.registry), None)
+            if fault is not None and fault.symptom is Symptom.MIXED_LISTS:
+                faults = (misplaced(replace(call, args=row)) for row in rows_of(call.args))
+                fault = next(filter(None, faults))
+            for finding in self._diagnoser.findings(fault) if fault else ():
+                error.add_note(as_note(finding))
+        raise error

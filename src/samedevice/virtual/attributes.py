@@ -1,0 +1,110 @@
+"""What a virtual tensor says about itself, and what only a host tensor can do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat.tensors import holder_of
+from samedevice.rules import messages
+from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.tags import seen, tag, tag_results
+from samedevice.watch.calls import Args, Kwargs, Runner
+from samedevice.watch.history import HOST, UNSURE, History, Place, history_of, is_placed
+
+_GETTERS = ("device", "is_cuda", "is_cpu", "grad", "_grad")
+
+
+class Attributes:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def runners(self) -> dict[Any, Runner]:
+        getter = {name: getattr(Tensor, name).__get__ for name in _GETTERS}
+        return {
+            getter["device"]: self._device,
+            getter["is_cuda"]: lambda f, args, _: f(*args) or self._on_gpu(args[0]),
+            getter["is_cpu"]: lambda f, args, _: f(*args) and not self._on_gpu(args[0]),
+            getter["grad"]: _grad,
+            getter["_grad"]: _grad,
+            Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
+            Tensor.get_device: self._device_index,
+            torch.get_device: self._device_index,
+            Tensor.numpy: _numpy,
+            Tensor.apply_: _host_only,
+            Tensor.map_: _host_only,
+            Tensor.map2_: _host_only,
+            Tensor.is_pinned: lambda _, args, __: getattr(holder_of(args[0]), "pinned", False),
+            Tensor.pin_memory: self._pin_memory,
+        }
+
+    def _place(self, history: History) -> Place:
+        if history.place is UNSURE and self._machine.initialized:
+            return self._machine.gpus[self._machine.thread.device]
+        return history.place
+
+    def _on_gpu(self, tensor: Tensor) -> bool:
+        return is_gpu(self._place(seen(tensor))) and not tensor.is_meta
+
+    def _device(self, func: Any, args: Args, kwargs: Kwargs) -> torch.device:
+        real: torch.device = func(*args)
+        if real.type != "cpu":
+            return real
+        history = seen(args[0])
+        return history.placed.lend(self._place(history).device)
+
+    def _device_index(self, func: Any, args: Args, kwargs: Kwargs) -> int:
+        index = self._place(seen(args[0])).device.index
+        return int(func(*args)) if index is None else index
+
+    def _pin_memory(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        tensor: Tensor = args[0]
+        history = seen(tensor)
+        if is_gpu(history.place):
+            name = tensor.type().replace("torch.", "torch.cuda.", 1)
+            raise RuntimeError(messages.CANNOT_PIN.format(type=name))
+        self._machine.initialize()
+        if getattr(holder_of(tensor), "pinned", False):
+            return tensor
+        pinned = tensor.clone()
+        tag_results(pinned, HOST, [history], "pin_memory")
+        holder_of(pinned).pinned = True
+        return pinned
+
+
+def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The engine makes gradients out of our sight. Each is where its tensor is."""
+    gradient: Tensor | None = func(*args)
+    if gradient is not None:
+        owner, own = seen(args[0]), history_of(gradient)
+        if own is None or own.place is not owner.place:
+            tag(holder_of(gradient), owner)
+    return gradient
+
+
+def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:
+    tensor, gradient = args
+    if isinstance(gradient, Tensor) and is_placed(gradient) and is_placed(tensor):
+        main, odd = seen(tensor).place.device, seen(gradient).place.device
+        if main.type != odd.type:
+            raise RuntimeError(messages.GRADIENT_DEVICE_TYPE.format(main=main.type, odd=odd.type))
+        if main != odd:
+            raise RuntimeError(
+                messages.GRADIENT_DEVICE_INDEX.format(main=main.index, odd=odd.index)
+            )
+    func(*args)
+
+
+def _numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    place = seen(args[0]).place
+    if not is_gpu(place):
+        return func(*args, **kwargs)
+    if kwargs.get("force"):
+        return func(*args, **kwargs).copy()
+    raise TypeError(messages.TO_NUMPY.format(device=place.device))
+
+
+def _host_only(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if is_gpu(seen(args[0]).place):
+        raise TypeError(f"{func.__name__} is only implemented on CPU tensors")
+    return func(*args, **kwargs)

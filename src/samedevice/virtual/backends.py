@@ -1,0 +1,97 @@
+"""Keeps the parts of torch that choose code by device on code that the CPU can run."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.attention
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from samedevice.compat import seams
+from samedevice.compat.modes import default_device
+from samedevice.compat.tensors import holder_of
+from samedevice.virtual.machine import Machine, NotSimulatedError
+from samedevice.virtual.tags import tag
+from samedevice.watch.constructors import legacy_name
+from samedevice.watch.history import history_of
+
+
+def simulate_backends(machine: Machine) -> None:
+    patches = machine.watch.patches
+    patches.replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
+    patches.replace(torch.cuda.nccl, "is_available", lambda tensors: False)
+    # The CPU has no kernel for memory-efficient or cuDNN attention.
+    patches.wrap(*seams.ALLOW_MATH_ATTENTION, lambda original, allowed: original(True))
+    # The loop that optimizers take by default on the CPU rounds differently from `foreach`.
+    patches.replace(*seams.FOREACH_DEVICES, list)
+    patches.wrap(*seams.GROUP_TENSORS, _group_tensors)
+    patches.wrap(torch.profiler.profile, "__init__", _profile_the_cpu)
+    machine.watch.interceptors[Tensor.__dlpack__] = _export
+    _simulate_default_device(machine)
+    _watch_saved_tensors(machine)
+
+
+def _group_tensors(original: Any, lists: list[list[Any]], with_indices: bool) -> Any:
+    positions = defaultdict(list)
+    for position, tensor in enumerate(lists[0]):
+        positions[tensor.device].append(position)
+    groups = {}
+    for device, chosen in positions.items():
+        part = [[tensors[position] for position in chosen] if tensors else [] for tensors in lists]
+        for (_, dtype), (grouped, indices) in original(part, with_indices).items():
+            groups[device, dtype] = grouped, [chosen[index] for index in indices]
+    return groups or original(lists, with_indices)
+
+
+def _profile_the_cpu(original: Any, profile: Any, /, **options: Any) -> None:
+    original(profile, **{**options, "activities": [torch.profiler.ProfilerActivity.CPU]})
+
+
+def _export(proceed: Any, tensor: Tensor, /, **options: Any) -> Any:
+    if tensor.is_cuda:
+        raise NotSimulatedError("Sharing GPU memory through DLPack")
+    return proceed(tensor, **options)
+
+
+def _simulate_default_device(machine: Machine) -> None:
+    def set_type(original: Any, kind: Any) -> None:
+        name = legacy_name(kind)
+        original(getattr(torch, name.rpartition(".")[2]).real)
+        machine.default_type_is_cuda = ".cuda." in name
+
+    def restore() -> None:
+        device = default_device()
+        if device != before and device is not None and device.type == "cuda":
+            torch.set_default_device(before)
+
+    before = default_device()
+    patches = machine.watch.patches
+    patches.on_undo(restore)
+    patches.wrap(torch, "set_default_tensor_type", set_type)
+
+
+def _watch_saved_tensors(machine: Machine) -> None:
+    """A pack hook runs inside an operator, where the mode is off and the result has no place."""
+    watch = machine.watch
+
+    def init(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        def pack(tensor: Tensor) -> Any:
+            if machine.thread.running is not None and history_of(tensor) is None:
+                tag(holder_of(tensor), machine.thread.running)
+            with watch.switched_on():
+                return pack_hook(tensor)
+
+        original(hooks, pack, unpack_hook)
+
+    def change_care(by: int) -> Any:
+        def method(original: Any, /, *args: Any) -> Any:
+            result = original(*args)
+            machine.careful += by  # only the slow path notes which call is running
+            return result
+
+        return method
+
+    watch.patches.wrap(saved_tensors_hooks, "__init__", init)
+    watch.patches.wrap(saved_tensors_hooks, "__enter__", change_care(+1))
+    watch.patches.wrap(saved_tensors_hooks, "__exit__", change_care(-1))

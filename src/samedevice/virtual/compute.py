@@ -1,0 +1,189 @@
+"""Runs a call on virtual tensors: refuses what CUDA refuses, and places the results."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from samedevice.compat.dispatch import any_autocast, custom_operator_name
+from samedevice.compat.tensors import holder_of, storage_of
+from samedevice.rules import functions, messages
+from samedevice.rules.dtypes import suspect_dtypes
+from samedevice.virtual.autocast import Autocast
+from samedevice.virtual.factories import Factories
+from samedevice.virtual.generators import with_checked_generator
+from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, is_gpu
+from samedevice.virtual.operators import Judge
+from samedevice.virtual.tags import Block, seen, tag_results
+from samedevice.virtual.widening import lacking_dtype, run_widened
+from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
+from samedevice.watch.history import HOST, UNSURE, History, Place, by_relevance, history_of, mix_in
+from samedevice.watch.mode import run_directly
+
+_PLAIN_VALUES = frozenset(
+    {
+        int,
+        float,
+        bool,
+        str,
+        slice,
+        type(None),
+        type(...),
+        torch.dtype,
+        torch.Size,
+        torch.memory_format,
+    }
+)
+
+
+class _NeedsCareError(Exception):
+    """The fast path cannot take this call."""
+
+
+def _agreed(values: Iterable[Any], first: History | None) -> History | None:
+    """The history of the first tensor, provided that all are plain and in one place."""
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            history = storage_of(value).history
+            if first is None:
+                first = history
+            elif history.place is not first.place:
+                raise _NeedsCareError
+        elif kind is list or kind is tuple:
+            first = _agreed(value, first)
+        elif kind not in _PLAIN_VALUES:
+            raise _NeedsCareError
+    return first
+
+
+class Compute:
+    def __init__(self, machine: Machine, factories: Factories) -> None:
+        self._machine = machine
+        self._factories = factories
+        self._autocast = Autocast(machine.watch.patches)
+
+    def runner_for(self, func: Any) -> Runner:
+        name, machine, carefully = name_of(func), self._machine, self.run_carefully
+        if name in functions.HOST_ARGUMENT_RULES or custom_operator_name(func):
+            return carefully
+        suspects = _suspects(name)
+
+        def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            try:
+                history = _agreed(args, None)
+                if kwargs:
+                    places = "device" in kwargs or "pin_memory" in kwargs
+                    history = None if places else _agreed(kwargs.values(), history)
+            except (_NeedsCareError, AttributeError, RuntimeError):  # or no history, or no storage
+                history = None
+            if history is None or history.dtype in suspects or machine.careful or any_autocast():
+                return carefully(func, args, kwargs)
+            place = history.place
+            try:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            except RuntimeError as error:
+                result = _retry_widened(Call(func, args, kwargs, run_directly), place, error)
+            if type(result) is Tensor and type(place) is Gpu and result.dtype is history.dtype:
+                try:
+                    storage = storage_of(result)
+                except RuntimeError:
+                    storage = holder_of(result)
+                notes = storage.__dict__
+                if "history" not in notes:
+                    notes["history"], notes["block"] = history, Block(place, storage.nbytes())
+            elif isinstance(result, Tensor | list | tuple):
+                _finish(Call(func, args, kwargs, run_directly), place, result)
+            return result
+
+        return run
+
+    def run_carefully(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = Call(func, args, kwargs, run_directly)
+        if kwargs.get("device") is not None or kwargs.get("pin_memory") or not call.tensors:
+            return self._factories.make(func, args, kwargs)
+        histories = [seen(tensor) for tensor in call.tensors]
+        leader = max(histories, key=lambda h: _weight(h.place))
+        place, undecided = _decide(call, histories, leader.place)
+        call = with_checked_generator(call, place)
+        if not is_gpu(leader.place):
+            result = self._run_as(leader, call)
+        else:
+            if operator := custom_operator_name(func):
+                self._machine.watch.handler.unchecked(f"the inside of the operator {operator}")
+            with ExitStack() as scopes:
+                if any_autocast():
+                    scopes.enter_context(self._autocast.around_gpu_call())
+                if undecided or call.tensors[0].dtype in _suspects(call.name):
+                    scopes.enter_context(Judge())
+                result = self._run_as(leader, call)
+            if self._machine.in_bad_fork and _launched_a_kernel(result):
+                raise AcceleratorError(messages.KERNEL_AFTER_FORK)
+        if call.name in functions.HOST_RESULTS:
+            tag_results(result[functions.HOST_RESULTS[call.name]], HOST, histories, call.name)
+        _finish(call, place, result)
+        return result
+
+    def _run_as(self, leader: History, call: Call) -> Any:
+        thread = self._machine.thread
+        outer, thread.running = thread.running, leader
+        try:
+            return call.run()
+        except RuntimeError as error:
+            return _retry_widened(call, leader.place, error)
+        finally:
+            thread.running = outer
+
+
+def _weight(place: Place) -> tuple[bool, ...]:
+    return is_gpu(place), place is UNSURE, not place.provisional
+
+
+def _suspects(name: str) -> frozenset[torch.dtype]:
+    return frozenset(getattr(torch, dtype) for dtype in suspect_dtypes(name))
+
+
+def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place, bool]:
+    """Where the result will be, and whether the operators inside must still be judged."""
+    known = sorted((h.place for h in histories if h.place is not UNSURE), key=_weight)
+    places = {str(place.device): place for place in known}
+    mixed = len(places) > 1 and not any(tensor.is_meta for tensor in call.tensors)
+    if not mixed and call.name not in functions.HOST_ARGUMENT_RULES:
+        return likely, False
+    if rule := functions.RULES.get(call.name):
+
+        def describe(tensor: Tensor) -> functions.Seen:
+            place = seen(tensor).place
+            shape = (-1,) if tensor.is_nested else tuple(tensor.shape)
+            return functions.Seen(str((likely if place is UNSURE else place).device), shape)
+
+        described = call.with_tensors(describe)
+        if (device := rule(*described.args, **described.kwargs)) is not None:
+            return places.get(device, likely), False
+    return likely, mixed
+
+
+def _retry_widened(call: Call, place: Place, error: RuntimeError) -> Any:
+    dtype = lacking_dtype(call, error) if is_gpu(place) else None
+    if dtype is None:
+        raise error
+    return run_widened(call, dtype)
+
+
+def _launched_a_kernel(result: Any) -> bool:
+    return any(history_of(tensor) is None for tensor in tensors_in([result]))
+
+
+def _finish(call: Call, place: Place, result: Any) -> None:
+    is_new = any(history_of(tensor) is None for tensor in tensors_in([result]))
+    mixes_on_host = place is HOST and len(call.tensors) > 1 and call.targets
+    if not is_new and not mixes_on_host:
+        return
+    histories = by_relevance(call.tensors, [seen(tensor) for tensor in call.tensors])
+    if is_new:
+        tag_results(result, place, histories, call.name)
+    elif call.name not in ("copy_", "__setitem__"):
+        mix_in(seen(call.targets[0]).placed, histories, call.name)

@@ -1,0 +1,154 @@
+"""`torch.cuda` and `torch.accelerator`, answering for the virtual GPUs."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samedevice.compat import seams
+from samedevice.virtual.machine import Machine, NotSimulatedError
+
+# These would measure hardware, or need it.
+_NOT_SIMULATED = (
+    "utilization memory_usage temperature power_draw clock_rate device_memory_used memory_snapshot"
+    " list_gpu_processes make_graphed_callables graph graph_pool_handle CUDAGraph ExternalStream"
+    " caching_allocator_alloc current_blas_handle cudart"
+)
+# These tune or flush something that a virtual GPU does not have.
+_WITHOUT_EFFECT = (
+    "empty_cache ipc_collect set_per_process_memory_fraction set_sync_debug_mode"
+    " reset_accumulated_memory_stats"
+)
+
+
+@dataclass(frozen=True)
+class Properties:
+    """The specification of a virtual GPU: that of an A100, whose kernels the rules describe."""
+
+    name: str = "samedevice virtual GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = 80 << 30
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    L2_cache_size: int = 40 << 20
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+
+
+class _Facade:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def is_available(self) -> bool:
+        if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
+            self._machine.touch_driver()
+        return True
+
+    def current_device(self) -> int:
+        return self._machine.gpu().index
+
+    def set_device(self, device: Any) -> None:
+        if not (isinstance(device, int) and device < 0):
+            self._machine.thread.device = self._machine.named_gpu(device).index
+
+    def exchange_device(self, device: int) -> int:
+        if device < 0:
+            return -1
+        previous = self._machine.thread.device
+        self.set_device(device)
+        return previous
+
+    def synchronize(self, device: Any = None) -> None:
+        self._machine.named_gpu(device)
+
+    def properties(self, device: Any = None) -> Properties:
+        if isinstance(device, int) and not 0 <= device < self._machine.count:
+            raise AssertionError("Invalid device id")
+        self._machine.named_gpu(device)
+        return Properties()
+
+    def memory_stats(self, device: Any = None) -> dict[str, int]:
+        """There is no caching allocator, so reserved memory is allocated memory."""
+        gpu = self._machine.named_gpu(device)
+        return {
+            f"{pool}_bytes.all.{moment}": size
+            for pool in ("allocated", "active", "reserved")
+            for moment, size in (("current", gpu.allocated), ("peak", gpu.peak))
+        }
+
+    def memory_summary(self, device: Any = None, abbreviated: bool = False) -> str:
+        gpu = self._machine.named_gpu(device)
+        return (
+            f"virtual {gpu.device}: {gpu.allocated} bytes in live tensors, {gpu.peak} at the peak"
+        )
+
+    def memory_info(self, device: Any = None) -> tuple[int, int]:
+        total = Properties.total_memory
+        return total - self._machine.named_gpu(device).allocated, total
+
+    def reset_peak(self, device: Any = None) -> None:
+        gpu = self._machine.named_gpu(device)
+        gpu.peak = gpu.allocated
+
+
+def simulate_facade(machine: Machine) -> None:
+    patches, facade = machine.watch.patches, _Facade(machine)
+    shared: dict[str, Any] = {
+        "is_available": facade.is_available,
+        "device_count": lambda: machine.count,
+        "synchronize": facade.synchronize,
+        "memory_stats": facade.memory_stats,
+        "reset_peak_memory_stats": facade.reset_peak,
+        **dict.fromkeys(_WITHOUT_EFFECT.split(), _nothing),
+    }
+    cuda: dict[str, Any] = {
+        "init": machine.initialize,
+        "is_initialized": lambda: machine.initialized and not machine.in_bad_fork,
+        "current_device": facade.current_device,
+        "set_device": facade.set_device,
+        "get_device_properties": facade.properties,
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "is_tf32_supported": lambda: True,
+        "is_current_stream_capturing": lambda: False,
+        "can_device_access_peer": lambda device, peer_device: True,
+        "memory_summary": facade.memory_summary,
+        "mem_get_info": facade.memory_info,
+    }
+    accelerator: dict[str, Any] = {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": facade.current_device,
+        "current_device_idx": facade.current_device,
+        "set_device_index": facade.set_device,
+        "set_device_idx": facade.set_device,
+        "device_index": lambda device: torch.cuda.device(-1 if device is None else device),
+        "get_memory_info": facade.memory_info,
+    }
+    for owner, own in ((torch.cuda, cuda), (torch.accelerator, accelerator)):
+        for name, function in {**shared, **own}.items():
+            if hasattr(owner, name):
+                patches.replace(owner, name, function)
+    for seam in seams.CUDA_EXCHANGE_DEVICE:
+        patches.replace(*seam, facade.exchange_device)
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.replace(torch.cuda.nvtx, name, _nothing)
+    for name in _NOT_SIMULATED.split():
+        target = getattr(torch.cuda, name)
+        seam = (target, "__new__") if isinstance(target, type) else (torch.cuda, name)
+        patches.replace(*seam, _refusal(f"torch.cuda.{name}"))
+    # Whatever else needs the driver, from Python or from C++, comes through here.
+    patches.replace(*seams.CUDA_INIT, _refusal("This use of the CUDA driver"))
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _refusal(what: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotSimulatedError(what)
+
+    return refuse

@@ -1,0 +1,101 @@
+"""Puts the parts of the virtual GPU together as a device for the watch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat import modes
+from samedevice.compat.tensors import holder_of, unwatched
+from samedevice.virtual.attributes import Attributes
+from samedevice.virtual.backends import simulate_backends
+from samedevice.virtual.compilers import simulate_compilers
+from samedevice.virtual.compute import Compute
+from samedevice.virtual.facade import simulate_facade
+from samedevice.virtual.factories import Factories, set_storage
+from samedevice.virtual.generators import generator_on_any_device, simulate_generators
+from samedevice.virtual.machine import Machine
+from samedevice.virtual.replicas import simulate_replicas
+from samedevice.virtual.storages import simulate_storages
+from samedevice.virtual.streams import simulate_streams
+from samedevice.virtual.tags import seen, tag
+from samedevice.virtual.transfers import DEVICE_PARSERS, Transfers, device_from_index
+from samedevice.watch.calls import Runner
+from samedevice.watch.constructors import SET_STORAGE, legacy_construct
+from samedevice.watch.generators import construct_generator
+from samedevice.watch.history import HOST, UNSURE, History, Place, history_of
+from samedevice.watch.metadata import is_metadata
+from samedevice.watch.mode import Watch
+
+_SIMULATIONS = (
+    simulate_facade,
+    simulate_streams,
+    simulate_generators,
+    simulate_storages,
+    simulate_backends,
+    simulate_replicas,
+    simulate_compilers,
+)
+
+
+class VirtualGpus:
+    """Exists from its construction until the watch's patches are undone."""
+
+    def __init__(self, watch: Watch, count: int) -> None:
+        self.machine = machine = Machine(watch, count)
+        factories, transfers = Factories(machine), Transfers(machine)
+        self._compute = Compute(machine, factories)
+        self._runners: dict[Any, Runner] = {
+            **dict.fromkeys(modes.FACTORIES, factories.make),
+            **dict.fromkeys(DEVICE_PARSERS, device_from_index),
+            **Attributes(machine).runners(),
+            legacy_construct: factories.legacy_construct,
+            construct_generator: generator_on_any_device,
+            SET_STORAGE: set_storage,
+            Tensor.new: factories.legacy_new,
+            Tensor.to: transfers.to,
+            Tensor.cuda: transfers.cuda,
+            Tensor.cpu: transfers.cpu,
+            Tensor.type: transfers.legacy_type,
+            Tensor.type_as: transfers.type_as,
+        }
+        watch.patches.on_undo(self._retire)
+        for simulate in _SIMULATIONS:
+            simulate(machine)
+
+    def _retire(self) -> None:
+        for gpu in self.machine.gpus:
+            gpu.retire()
+
+    @property
+    def gpu_tensor_count(self) -> int:
+        return sum(gpu.allocations for gpu in self.machine.gpus)
+
+    def runner_for(self, func: Any) -> Runner | None:
+        if is_metadata(func):
+            return None
+        return self._runners.get(func) or self._compute.runner_for(func)
+
+    def place_of(self, device: torch.device) -> Place:
+        return self.machine.gpus[device.index] if device.type == "cuda" else HOST
+
+    def receive(self, tensor: Tensor, like: History) -> Tensor:
+        own = history_of(tensor)
+        if own is not None and own.place is like.place:
+            return tensor
+        if own is not None and own.place is not UNSURE:
+            with unwatched():  # the engine has moved it, which on the CPU made no copy
+                tensor = tensor.clone()
+        tag(holder_of(tensor), like)
+        return tensor
+
+    def settle(self, tensor: Tensor, device: torch.device) -> bool:
+        before = seen(tensor)
+        place = self.machine.gpus[device.index].provisional_twin()
+        placed = before.placed.step("repair")
+        tag(holder_of(tensor), History(place, placed, before.dtype, before.typed))
+        return True
+
+    def permit_fork(self) -> bool:
+        self.machine.permit_fork()
+        return True

@@ -1,0 +1,135 @@
+"""The virtual GPUs of this process, and the state that CUDA keeps about them."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+from samedevice.rules import messages
+from samedevice.watch.history import CPU, HOST, History, Place
+from samedevice.watch.mode import Watch
+
+AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
+
+
+class NotSimulatedError(RuntimeError):
+    """The program needs something of a GPU that a virtual one cannot do."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is not simulated on samedevice's virtual GPU"
+
+
+class Gpu(Place):
+    def __init__(self, index: int) -> None:
+        super().__init__(torch.device("cuda", index))
+        self.index = index
+        self.allocated = self.peak = self.allocations = 0
+        self._twin: Gpu | None = None
+
+    def provisional_twin(self) -> "Gpu":
+        if self._twin is None:
+            self._twin = Gpu(self.index)
+            self._twin.provisional = True
+        return self._twin
+
+    def retire(self) -> None:
+        """From now on its tensors are CPU tensors, under later virtual GPUs too."""
+        self.device = CPU
+        if self._twin is not None:
+            self._twin.retire()
+
+
+def is_gpu(place: Place) -> bool:
+    return type(place) is Gpu and place.device is not CPU
+
+
+class _Thread(threading.local):
+    device = 0
+    # The history that the results of the call now running will get.
+    running: History | None = None
+
+
+class Machine:
+    def __init__(self, watch: Watch, count: int) -> None:
+        self.watch = watch
+        self.count = count
+        self.gpus = [Gpu(index) for index in range(count)]
+        self.thread = _Thread()
+        self.initialized = False
+        self.default_type_is_cuda = False
+        # Above zero, every call takes the slow path.
+        self.careful = 0
+        self._driver_process: int | None = None
+
+    def resize(self, count: int) -> None:
+        self.count = count
+        self.gpus += [Gpu(index) for index in range(len(self.gpus), count)]
+
+    def place_of(self, device: Any) -> Place | None:
+        """The place that a `device=` argument names. None if we do not simulate it, like `meta`."""
+        if not isinstance(device, int):
+            device = torch.device(device)
+            if device.type != "cuda":
+                return HOST if device.type == "cpu" else None
+            device = device.index
+        return self.gpu(device)
+
+    def named_gpu(self, device: Any = None) -> Gpu:
+        """The GPU that an argument of a `torch.cuda` function names."""
+        if device is None or isinstance(device, int):
+            return self.gpu(device)
+        if isinstance(device, torch.cuda.device):
+            return self.gpu(device.idx)
+        if torch.device(device).type != "cuda":
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return self.gpu(torch.device(device).index)
+
+    def gpu(self, index: int | None = None) -> Gpu:
+        """That GPU, or the thread's current one. As on CUDA, asking starts the driver."""
+        self.initialize()
+        if index is None:
+            index = self.thread.device
+        if not 0 <= index < self.count:
+            self.watch.guard(_refuse_ordinal)
+        return self.gpus[index]
+
+    def touch_driver(self) -> None:
+        """After this, no forked child can use CUDA."""
+        if self._driver_process is None:
+            self._driver_process = os.getpid()
+            self.watch.patches.on_undo(lambda: _poisoned.remove(self))
+            _poisoned.append(self)
+
+    def initialize(self) -> None:
+        self.touch_driver()
+        if self.in_bad_fork:
+            self.watch.guard(self._start_again)
+        self.initialized = True
+
+    def _start_again(self) -> None:
+        if self.in_bad_fork:
+            raise RuntimeError(messages.BAD_FORK)
+
+    @property
+    def in_bad_fork(self) -> bool:
+        return self._driver_process not in (None, os.getpid())
+
+    def permit_fork(self) -> None:
+        self._driver_process = os.getpid()
+
+
+def _refuse_ordinal() -> None:
+    raise AcceleratorError(messages.INVALID_ORDINAL)
+
+
+_poisoned: list[Machine] = []
+
+
+def _after_fork() -> None:
+    for machine in _poisoned:
+        machine.careful += 1  # only the slow path knows that kernels now fail
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

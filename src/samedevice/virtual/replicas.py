@@ -1,0 +1,39 @@
+"""The three C++ functions with which `nn.DataParallel` moves tensors between GPUs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat import seams
+from samedevice.virtual.machine import Machine
+
+
+def simulate_replicas(machine: Machine) -> None:
+    patches = machine.watch.patches
+    patches.replace(*seams.BROADCAST, _broadcast)
+    patches.replace(*seams.SCATTER, _scatter)
+    patches.replace(*seams.GATHER, _gather)
+    patches.replace(*seams.SCATTER_STREAM, lambda device: torch.cuda.current_stream(device))
+
+
+def _device(index: int) -> torch.device:
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
+def _broadcast(tensors: Sequence[Tensor], devices: Sequence[int], _: int) -> list[list[Tensor]]:
+    copies = [[tensor.to(_device(index)).detach() for tensor in tensors] for index in devices[1:]]
+    return [list(tensors), *copies]
+
+
+def _scatter(
+    tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, _: Any
+) -> list[Tensor]:
+    chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
+    return [chunk.to(_device(index)) for chunk, index in zip(chunks, devices, strict=False)]
+
+
+def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+    device = torch.device("cuda") if destination is None else _device(destination)
+    return torch.cat([tensor.to(device) for tensor in tensors], dim)

@@ -1,0 +1,43 @@
+"""Storages that know their virtual GPU. Saving, loading and pickling then work unchanged."""
+
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from samedevice.compat.tensors import real_storage_device
+from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.tags import tag
+from samedevice.watch.history import Event, History, Kind
+
+
+def simulate_storages(machine: Machine) -> None:
+    watch, patches = machine.watch, machine.watch.patches
+
+    def device(storage: UntypedStorage) -> torch.device:
+        history: History | None = getattr(storage, "history", None)
+        if history is not None and is_gpu(history.place) and watch.is_on:
+            return history.place.device
+        return real_storage_device(storage)
+
+    def new(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> UntypedStorage:
+        asked = kwargs.get("device")
+        place = None if asked is None else machine.place_of(asked)
+        if place is None or not is_gpu(place):
+            return original(cls, *args, **kwargs)  # type: ignore[no-any-return]
+        storage: UntypedStorage = original(cls, *args, **{**kwargs, "device": "cpu"})
+        event = Event(Kind.LOADED, "load")
+        tag(storage, History(place, event, None, event))
+        return storage
+
+    def clone(original: Any, storage: UntypedStorage) -> UntypedStorage:
+        copied: UntypedStorage = original(storage)
+        if (old := getattr(storage, "history", None)) is not None:
+            tag(copied, History(old.place, old.placed.step("deepcopy"), old.dtype, old.typed))
+        return copied
+
+    patches.set(UntypedStorage, "device", property(device))
+    patches.set(
+        UntypedStorage, "__new__", staticmethod(patches.wrapped(UntypedStorage.__new__, new))
+    )
+    patches.wrap(UntypedStorage, "clone", clone)

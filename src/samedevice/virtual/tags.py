@@ -1,0 +1,72 @@
+"""A virtual tensor is a CPU tensor whose history names a virtual GPU as its place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from samedevice.compat.tensors import holder_of, in_backward
+from samedevice.virtual.machine import Gpu, is_gpu
+from samedevice.watch.calls import tensors_in
+from samedevice.watch.history import (
+    HOST,
+    UNSURE,
+    Event,
+    History,
+    Kind,
+    Place,
+    dtype_event,
+    inherited,
+)
+
+
+class Block:
+    """Counts a storage's bytes against its GPU for as long as the storage lives."""
+
+    __slots__ = ("gpu", "size")
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.gpu, self.size = gpu, size
+        gpu.allocations += 1
+        gpu.allocated += size
+        if gpu.allocated > gpu.peak:
+            gpu.peak = gpu.allocated
+
+    def __del__(self) -> None:
+        self.gpu.allocated -= self.size
+
+
+def tag(holder: Any, history: History) -> None:
+    holder.history = history
+    place = history.place
+    holder.block = Block(place, holder.nbytes()) if type(place) is Gpu else None
+
+
+def seen(tensor: Tensor) -> History:
+    """The tensor's history. One that has none was made out of our sight, and so on the host."""
+    holder = holder_of(tensor)
+    history: History | None = getattr(holder, "history", None)
+    if history is None:
+        event = Event(Kind.FIRST_SEEN, "")
+        holder.history = history = History(
+            UNSURE if in_backward() else HOST, event, tensor.dtype, event
+        )
+    elif history.place not in (HOST, UNSURE) and not is_gpu(history.place):
+        tag(holder, history := History(HOST, history.placed, history.dtype, history.typed))
+    return history
+
+
+def tag_results(result: Any, place: Place, inputs: Sequence[History], operation: str) -> None:
+    """Put the results that are new, and no views of an input, in `place`."""
+    for tensor in tensors_in([result]):
+        holder = holder_of(tensor)
+        if not hasattr(holder, "history"):
+            tag(holder, descendant(place, inputs, tensor, operation))
+
+
+def descendant(place: Place, inputs: Sequence[History], tensor: Tensor, operation: str) -> History:
+    parents = sorted(inputs, key=lambda history: history.place is not place)
+    if parents and parents[0].place is place:
+        return inherited(parents, tensor.dtype, operation)
+    event = Event(Kind.MADE, operation)
+    return History(place, event, tensor.dtype, dtype_event(tensor.dtype, inputs) or event)

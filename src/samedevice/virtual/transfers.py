@@ -1,0 +1,116 @@
+"""Moves between the host and virtual GPUs. As on CUDA, every move copies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat.tensors import holder_of, parse_to, unwatched
+from samedevice.rules import messages
+from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.tags import seen, tag, tag_results
+from samedevice.watch.calls import Args, Kwargs
+from samedevice.watch.constructors import legacy_name
+from samedevice.watch.history import HOST, UNSURE, Event, Kind, Place, placing, transferred
+
+DEVICE_PARSERS = (torch.device, parse_to)
+_TARGET_KEYWORDS = ("device", "other", "tensor")
+
+
+def transfer(tensor: Tensor, place: Place, event: Event, **options: Any) -> Tensor:
+    """A copy of `tensor` in another place."""
+    before = seen(tensor)
+    copied = tensor.to("cpu", **{**options, "copy": True})
+    holder = holder_of(copied)
+    tag(holder, transferred(tensor, before, place, event, copied))
+    holder.pinned = place is HOST and bool(options.get("non_blocking"))
+    if copied.grad_fn is not None:
+        copied.grad_fn.register_hook(_copy_gradient)
+    return copied
+
+
+def _copy_gradient(gradients: tuple[Tensor | None, ...], _: Any) -> Any:
+    """On its way back a gradient is copied too, and so sheds the place that it had."""
+    with unwatched():
+        return tuple(gradient if gradient is None else gradient.clone() for gradient in gradients)
+
+
+class Transfers:
+    """The methods that move a tensor. Each is a runner."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def _move(self, tensor: Tensor, target: Any, operation: str, **options: Any) -> Tensor:
+        """`target` is a device, a tensor whose device it is, or None to stay."""
+        before = seen(tensor)
+        if isinstance(target, Tensor):
+            place = seen(target).place if target.is_cpu else None
+        else:
+            place = before.place if target is None else self._machine.place_of(target)
+        if place is None:
+            return tensor.to(getattr(target, "device", target), **options)
+        if place is UNSURE or (place.device == before.place.device and before.place is not UNSURE):
+            result = tensor.to(**options) if target is None else tensor.to("cpu", **options)
+            tag_results(result, before.place, [before], operation)
+            return result
+        if is_gpu(before.place):
+            self._machine.initialize()
+        if isinstance(target, Tensor):
+            return transfer(tensor, place, seen(target).placed.step(operation), **options)
+        return transfer(tensor, place, placing(Kind.MOVED, operation, target), **options)
+
+    def to(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        tensor, *rest = args
+        options = dict(kwargs)
+        target = next((options.pop(key) for key in _TARGET_KEYWORDS if key in options), None)
+        if rest and not isinstance(rest[0], torch.dtype):
+            target = rest.pop(0)
+        if isinstance(target, Tensor):
+            options["dtype"] = target.dtype
+        elif rest and not isinstance(rest[0], bool):
+            options["dtype"] = rest.pop(0)
+        options.update(zip(("non_blocking", "copy"), rest, strict=False))
+        return self._move(tensor, target, "to", **options)
+
+    def cuda(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        tensor, *rest = args
+        options = {**dict(zip(("device", "non_blocking"), rest, strict=False)), **kwargs}
+        device = options.pop("device", None)
+        if (
+            device is not None
+            and not isinstance(device, int)
+            and torch.device(device).type != "cuda"
+        ):
+            raise RuntimeError(messages.NOT_A_CUDA_DEVICE)
+        return self._move(tensor, "cuda" if device is None else device, "cuda", **options)
+
+    def cpu(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        return self._move(args[0], "cpu", "cpu", **kwargs)
+
+    def type_as(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        tensor, other = *args, *kwargs.values()
+        return self._move(tensor, other, "type_as", dtype=other.dtype)
+
+    def legacy_type(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor | str:
+        tensor, kind = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
+        on_gpu = is_gpu(seen(tensor).place)
+        if kind is None:
+            name: str = func(tensor)
+            return name.replace("torch.", "torch.cuda.", 1) if on_gpu else name
+        if isinstance(kind, torch.dtype):
+            return self._move(tensor, None, "type", dtype=kind)
+        name = legacy_name(kind)
+        wants_gpu = ".cuda." in name or (kind is Tensor and self._machine.default_type_is_cuda)
+        dtype = func(torch.empty(0, device="cpu"), name.replace(".cuda.", ".")).dtype
+        target = None if on_gpu == wants_gpu else "cuda" if wants_gpu else "cpu"
+        return self._move(tensor, target, "type", dtype=dtype)
+
+
+def device_from_index(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For `torch.device(0)` and `Module.to(0)`, which would ask C++ for the accelerator."""
+    if args and type(args[0]) is int:
+        args = (torch.device("cuda", args[0]), *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs = {**kwargs, "device": torch.device("cuda", kwargs["device"])}
+    return func(*args, **kwargs)

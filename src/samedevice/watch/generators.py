@@ -1,0 +1,58 @@
+"""Notes where random generators are made, and where the default device is set."""
+
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from samedevice.watch.history import Event, Kind
+from samedevice.watch.mode import Watch
+
+
+def construct_generator(kind: type[Generator], device: Any) -> Generator:
+    return Generator.__new__(kind, device)  # type: ignore[call-arg]
+
+
+def set_generator_state(generator: Generator, state: Tensor) -> Generator:
+    if isinstance(state, Tensor) and state.is_cuda:  # C++ would take a virtual GPU's tensor
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    return Generator.set_state(generator, state)
+
+
+class _AnyGenerator(type(Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: Any) -> bool:
+        kind = Generator if cls is WatchedGenerator else cls
+        return type.__instancecheck__(kind, value)
+
+
+class WatchedGenerator(Generator, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`, whose instances cannot hold an origin."""
+
+    made: Event | None = None
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if Watch.current is None:
+            return construct_generator(Generator if cls is WatchedGenerator else cls, device)
+        generator = Watch.current.call(construct_generator, (cls, device), {})
+        generator.made = Event(Kind.MADE, "Generator")
+        return generator
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if Watch.current is None:
+            return super().set_state(new_state)
+        return Watch.current.guard(set_generator_state, self, new_state)  # type: ignore[no-any-return]
+
+
+def observe_generators(watch: Watch) -> None:
+    def set_state(new_state: Tensor) -> None:
+        watch.guard(set_generator_state, torch.default_generator, new_state)
+
+    def set_default(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        watch.registry.default_device = Event(Kind.MADE, original.__name__)
+
+    watch.whole_functions.add(construct_generator)
+    watch.patches.set(torch, "Generator", WatchedGenerator)
+    watch.patches.replace(torch, "set_rng_state", set_state)
+    for name in ("set_default_device", "set_default_tensor_type"):
+        watch.patches.wrap(torch, name, set_default)

@@ -1,0 +1,158 @@
+"""The places where gradients pass between autograd's engine and Python.
+
+The engine checks a gradient's device outside any torch call, and a backward pass cannot be run
+again. So we make its checks first, at a point from which the pass can still go on.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from samedevice.compat import seams
+from samedevice.compat.tensors import backward_class
+from samedevice.watch.calls import tensors_in
+from samedevice.watch.history import History, history_of, is_placed
+from samedevice.watch.mode import Watch
+from samedevice.watch.stack import note_backward_call
+
+
+def hand_to_engine(gradient: Tensor, device: torch.device, source: Any, refusal: str) -> Tensor:
+    """`gradient`, which `source` (None for the caller of backward) gave for a tensor on `device`."""
+    if gradient.device != device:
+        raise RuntimeError(refusal)
+    return gradient
+
+
+class _Edges(NamedTuple):
+    function: type[Function]
+    input_devices: list[torch.device | None]
+    outputs: dict[int, History]
+
+
+class _Gradients:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def _receive(self, gradient: Any, like: History | None) -> Any:
+        if like is None or not isinstance(gradient, Tensor):
+            return gradient
+        return self._watch.device.receive(gradient, like)
+
+    def _validate(self, gradient: Any, device: Any, index: int, function: Any = None) -> Any:
+        if not isinstance(gradient, Tensor) or device is None or not gradient.dim():
+            return gradient  # the engine moves a 0-dim gradient by itself
+        if not is_placed(gradient) or gradient.device == device:
+            return gradient
+        refusal = (
+            f"invalid gradient at index {index} - expected device {device}"
+            f" but got {gradient.device}"
+        )
+        if function is not None:
+            refusal = f"Function {function.__name__}Backward returned an {refusal}"
+        source = function and function.backward
+        return self._watch.guard(hand_to_engine, gradient, device, source, refusal)
+
+    def _seeds(self, outputs: Any, seeds: Any) -> Any:
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        seeds = [seeds] if isinstance(seeds, Tensor) else seeds
+        if not isinstance(seeds, list | tuple) or len(seeds) != len(outputs):
+            return seeds
+        return tuple(
+            self._validate(seed, getattr(output, "device", None), index)
+            for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True))
+        )
+
+    def backward(self, proceed: Any, tensors: Any, grad_tensors: Any = None, **options: Any) -> Any:
+        note_backward_call()
+        self._watch.counts["backward_passes"] += 1
+        return proceed(tensors, self._seeds(tensors, grad_tensors), **options)
+
+    def grad(
+        self, proceed: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
+    ) -> Any:
+        note_backward_call()
+        self._watch.counts["backward_passes"] += 1
+        gradients = proceed(outputs, inputs, self._seeds(outputs, grad_outputs), **options)
+        return tuple(
+            self._receive(gradient, history_of(wanted) if isinstance(wanted, Tensor) else None)
+            for wanted, gradient in zip(inputs, gradients, strict=True)
+        )
+
+    def register_hook(self, proceed: Any, tensor: Tensor, hook: Callable[..., Any]) -> Any:
+        # A leaf may move after this. Any other tensor may be gone when the hook runs.
+        leaf, history = weakref.ref(tensor) if tensor.is_leaf else lambda: None, history_of(tensor)
+
+        @functools.wraps(hook)
+        def watched_hook(gradient: Tensor | None) -> Any:
+            if gradient is None or not self._watch.is_on:
+                return hook(gradient)
+            owner = leaf()
+            given = self._receive(gradient, history if owner is None else history_of(owner))
+            result = hook(given)
+            if result is None:
+                return None if given is gradient else given  # the hook may have written to it
+            if not (isinstance(result, Tensor) and is_placed(result) and is_placed(given)):
+                return result
+            if result.device.type == given.device.type:
+                return result
+            refusal = (
+                f"hook '{getattr(hook, '__name__', '<unknown>')}' has changed the type of value"
+                f" (was {given.type()} got {result.type()})"
+            )
+            return self._watch.guard(hand_to_engine, result, given.device, hook, refusal)
+
+        return proceed(tensor, watched_hook)
+
+    def apply(self, original: Any, function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+        result = original.__get__(None, function)(*args, **kwargs)
+        if not self._watch.is_on:
+            return result
+        inputs = [history for tensor in tensors_in(args) if (history := history_of(tensor))]
+        edges = _Edges(function, [a.device if isinstance(a, Tensor) else None for a in args], {})
+        for output in tensors_in([result]):
+            if inputs and history_of(output) is None:  # made by an extension that we cannot see
+                self._receive(output, inputs[0])
+            history = history_of(output)
+            if history and isinstance(output.grad_fn, backward_class(function)):
+                edges.outputs[output.output_nr] = history
+                output.grad_fn.samedevice_edges = edges  # type: ignore[union-attr]
+        return result
+
+    def user_backward(self, original: Any, node: Any, /, *gradients: Any) -> Any:
+        edges: _Edges | None = getattr(node, "samedevice_edges", None)
+        if edges is None or not self._watch.is_on:
+            return original(node, *gradients)
+        boxed = len(gradients) == 1 and isinstance(gradients[0], list)
+        given = gradients[0] if boxed else list(gradients)
+        given[:] = (self._receive(g, edges.outputs.get(i)) for i, g in enumerate(given))
+        result = original(node, given) if boxed else original(node, *given)
+        returned = list(result) if isinstance(result, tuple) else [result]
+        # The engine numbers the tensor inputs only.
+        slots = [slot for slot, device in enumerate(edges.input_devices[: len(returned)]) if device]
+        for index, slot in enumerate(slots):
+            if node.needs_input_grad[slot]:
+                device = edges.input_devices[slot]
+                returned[slot] = self._validate(returned[slot], device, index, edges.function)
+        return tuple(returned)
+
+
+def observe_gradients(watch: Watch) -> None:
+    gradients = _Gradients(watch)
+    watch.interceptors[torch.autograd.backward] = gradients.backward
+    watch.interceptors[torch.autograd.grad] = gradients.grad
+    watch.interceptors[Tensor.register_hook] = gradients.register_hook
+    # A descriptor, because `apply` is written in Python in some releases and in C in others.
+    original = inspect.getattr_static(Function, "apply")
+
+    def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+        return gradients.apply(original, function, *args, **kwargs)
+
+    watch.patches.set(Function, "apply", classmethod(apply))  # type: ignore[arg-type]
+    for seam in seams.USER_BACKWARDS:
+        watch.patches.wrap(*seam, gradients.user_backward)

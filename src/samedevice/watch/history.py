@@ -1,0 +1,180 @@
+"""Which line put each tensor where it is, and which gave it its dtype.
+
+A history sits on the storage, so views share it. Results inherit the history of an input, and a
+stack is captured only where something changes. No history refers to a tensor or a frame.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat.tensors import holder_of
+from samedevice.watch.stack import Stack, capture, locations
+
+CPU = torch.device("cpu")
+MAX_COMPANIONS = 4
+
+next_serial = itertools.count().__next__
+
+
+class Kind(Enum):
+    MADE = auto()
+    LOADED = auto()
+    BATCHED = auto()
+    MOVED = auto()
+    DERIVED = auto()
+    FIRST_SEEN = auto()
+
+
+class Event:
+    """Something that one line of the program did to a tensor."""
+
+    # A derived event is the first step away from `parent`, which is never derived itself.
+    parent: "Event | None" = None
+    # The latest transfer that took a copy to another device.
+    moved: "Event | None" = None
+    # Other tensors that were mixed in on the host, each with the line that mixed it in.
+    companions: "tuple[tuple[Event, Event], ...]" = ()
+    # The program chose the device, as opposed to leaving it out or saying just "cuda".
+    explicit = False
+    by_module = False
+    # A transfer of a trainable leaf, whose result is not one.
+    from_leaf = False
+    from_parameter = False
+    _device: torch.device | None = None
+
+    def __init__(self, kind: Kind, operation: str, stack: Stack | None = None) -> None:
+        self.kind = kind
+        self.operation = operation
+        self.stack = capture() if stack is None else stack
+        self.serial = next_serial()
+
+    @property
+    def root(self) -> "Event":
+        return self.parent or self
+
+    def step(self, operation: str) -> "Event":
+        derived = Event(Kind.DERIVED, operation)
+        derived.parent, derived.companions = self.root, self.companions
+        return derived
+
+    def lend(self, device: torch.device) -> torch.device:
+        """`device` as an object of this event's own, by which `lender_of` knows it again."""
+        if self._device is None or self._device != device:
+            self._device = torch.device(device.type, device.index)
+            _lenders[id(self._device)] = self
+        return self._device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        root = self.root
+        return Event, (root.kind, root.operation, tuple(locations(root.stack)))
+
+
+_lenders: "weakref.WeakValueDictionary[int, Event]" = weakref.WeakValueDictionary()
+
+
+def lender_of(device: object) -> Event | None:
+    """For `device=x.device`: the event that placed `x`, which is to blame if the device is wrong."""
+    event = _lenders.get(id(device))
+    return event if event is not None and event._device is device else None
+
+
+class Place:
+    """A device, as an object that is quick to compare."""
+
+    # Its tensors are here only because a repair put them, or all their inputs, where a fix would.
+    provisional = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+
+HOST = Place(CPU)
+# For a tensor that turns up during backward from we know not where. It agrees with every device.
+UNSURE = Place(CPU)
+
+
+class History:
+    __slots__ = ("dtype", "place", "placed", "typed")
+
+    def __init__(self, place: Place, placed: Event, dtype: torch.dtype | None, typed: Event):
+        self.place = place
+        self.placed = placed
+        self.dtype = dtype
+        self.typed = typed
+
+
+def history_of(tensor: Tensor) -> History | None:
+    return getattr(holder_of(tensor), "history", None)
+
+
+def is_placed(tensor: Tensor) -> bool:
+    history = history_of(tensor)
+    return history is not None and history.place is not UNSURE
+
+
+def placing(kind: Kind, operation: str, device: object = None) -> Event:
+    """The event of a call that was told `device`, or None for no device."""
+    if (lender := lender_of(device)) is not None:
+        return lender.step(operation)
+    event = Event(kind, operation)
+    event.explicit = device is not None and str(device) != "cuda"
+    return event
+
+
+def by_relevance(tensors: Sequence[Tensor], histories: Sequence[History]) -> list[History]:
+    """The histories that a result inherits from. A 0-dim operand counts only among its like."""
+    if len(tensors) < 2:
+        return list(histories)
+    pairs = list(zip(tensors, histories, strict=True))
+    shaped = [history for tensor, history in pairs if tensor.dim()]
+    scalars = [history for tensor, history in pairs if not tensor.dim()]
+    return shaped + [history for history in scalars if not shaped or history.place is not HOST]
+
+
+def dtype_event(dtype: torch.dtype, inputs: Sequence[History]) -> Event | None:
+    """What gave `dtype` to the first input that has it."""
+    return next((history.typed for history in inputs if history.dtype is dtype), None)
+
+
+def inherited(parents: Sequence[History], dtype: torch.dtype, operation: str) -> History:
+    """The history of a result that lies where `parents[0]` does."""
+    first = parents[0]
+    placed = first.placed
+    if first.place is HOST:
+        if placed.kind is not Kind.DERIVED or _strangers(placed, parents):
+            placed = placed.step(operation)
+            mix_in(placed, parents, operation)
+    elif first.dtype is dtype:
+        return first
+    typed = dtype_event(dtype, parents) or Event(Kind.DERIVED, operation)
+    return History(first.place, placed, dtype, typed)
+
+
+def mix_in(event: Event, operands: Sequence[History], operation: str) -> None:
+    """Remember host operands from other lines: a fault of `event` would hide theirs."""
+    if strangers := _strangers(event, operands):
+        mixing = Event(Kind.DERIVED, operation)
+        # Bare copies, so that events never form a chain that grows with the steps.
+        event.companions += tuple((Event(e.kind, e.operation, e.stack), mixing) for e in strangers)
+
+
+def _strangers(event: Event, operands: Sequence[History]) -> list[Event]:
+    if len(operands) < 2 or len(event.companions) >= MAX_COMPANIONS:
+        return []
+    known = [event.root.stack[:1], *(other.stack[:1] for other, _ in event.companions)]
+    roots = [history.placed.root for history in operands if history.place is HOST]
+    return [root for root in roots if root.kind is Kind.MADE and root.stack[:1] not in known]
+
+
+def transferred(source: Tensor, before: History, place: Place, event: Event, to: Tensor) -> History:
+    """The history of `to`, a copy of `source` on another device."""
+    event.from_leaf = source.is_leaf and to.requires_grad
+    event.from_parameter = event.from_leaf and isinstance(source, torch.nn.Parameter)
+    before.placed.moved = event
+    return History(place, event, to.dtype, before.typed if to.dtype is source.dtype else event)

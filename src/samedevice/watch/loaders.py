@@ -1,0 +1,48 @@
+"""Watches tensors arrive from DataLoaders and from files."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat import seams
+from samedevice.compat.frames import COLLATE_FUNCTIONS
+from samedevice.compat.tensors import holder_of
+from samedevice.objects.walk import is_a, walk
+from samedevice.watch.calls import Call
+from samedevice.watch.history import HOST, Event, History, Kind, history_of
+from samedevice.watch.mode import Watch, run_directly
+from samedevice.watch.stack import capture
+
+
+def observe_loaders(watch: Watch) -> None:
+    def next_batch(original: Any, iterator: Any) -> Any:
+        try:
+            batch = original(iterator)
+        finally:
+            watch.handler.batch_ended()
+        if watch.is_on:
+            watch.counts["batches"] += 1
+            _mark_as_batch(batch)
+        return batch
+
+    def stack_samples(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not watch.is_on:
+            return original(*args, **kwargs)
+        return watch.handler.screen(Call(original, args, kwargs, run_directly))
+
+    watch.patches.wrap(*seams.NEXT_BATCH, next_batch)
+    screened = watch.patches.wrapped(COLLATE_FUNCTIONS[Tensor], stack_samples)
+    watch.patches.set_item(COLLATE_FUNCTIONS, Tensor, screened)
+    watch.patches.wrap(torch.serialization, "default_restore_location", watch.guard)
+
+
+def _mark_as_batch(batch: Any) -> None:
+    """A batch on the host is where it should be. The loop that takes it must move it."""
+    stack = capture()
+    for node in walk(batch):
+        if is_a(node.value, Tensor) and node.value.is_cpu:
+            event = Event(Kind.BATCHED, "DataLoader", stack)
+            before = history_of(node.value)
+            typed = before.typed if before else event
+            holder_of(node.value).history = History(HOST, event, node.value.dtype, typed)

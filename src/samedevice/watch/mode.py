@@ -1,0 +1,185 @@
+"""The one torch function mode."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from torch.overrides import TorchFunctionMode
+
+from samedevice.compat import modes
+from samedevice.compat.patches import Patches
+from samedevice.watch.calls import Args, Call, Kwargs
+from samedevice.watch.registry import Registry
+from samedevice.watch.roles import Device, Handler
+from samedevice.watch.stack import capture, launch
+from samedevice.watch.tracebacks import without_our_frames
+
+# Takes a Python-level call with the watch on: `interceptor(proceed, *args, **kwargs)`.
+Interceptor = Callable[..., Any]
+
+_NO_KEYWORDS: Kwargs = {}
+_ENTER = object()
+_HANDLED = "_samedevice_handled"
+
+
+class _Thread(threading.local):
+    handler: Handler | None = None
+
+
+class _Runners(dict[Any, Any]):
+    def __init__(self, choose: Callable[[Any], Any]) -> None:
+        self._choose = choose
+
+    def __missing__(self, func: Any) -> Any:
+        self[func] = runner = self._choose(func)
+        return runner
+
+
+class Watch(TorchFunctionMode):
+    """Passes every call to the device, and every refusal to the handler."""
+
+    current: "ClassVar[Watch | None]" = None
+    device: Device
+
+    def __init__(self, handler: Handler) -> None:
+        self.default_handler = handler
+        self.patches = Patches()
+        self.registry = Registry()
+        self.counts: Counter[str] = Counter()
+        self.interceptors: dict[Any, Interceptor] = {}
+        self.whole_functions: set[Any] = set()  # written in Python, yet run like one C call
+        self._runners = _Runners(self._choose_runner)
+        self._thread = _Thread()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        runner = self._runners[func]
+        try:
+            if runner is None:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if runner is not _ENTER:
+                return runner(func, args, kwargs or _NO_KEYWORDS)
+            # Look inside Python functions: only a single C call can safely be made again.
+            modes.push_mode(self)
+            try:
+                if func in self.interceptors:
+                    return self._intercept(func, types, args, kwargs or _NO_KEYWORDS)
+                return modes.enter(func, types, args, kwargs or _NO_KEYWORDS)
+            finally:
+                modes.pop_mode()
+        except Exception as error:
+            if runner is _ENTER:
+                error.__traceback__ = without_our_frames(error.__traceback__)
+                raise
+            refusal = error
+        try:
+            with self:
+                return self._recover(Call(func, args, kwargs or {}, self.call), refusal)
+        except Exception as error:
+            error.__traceback__ = without_our_frames(error.__traceback__)
+            raise  # a bare `raise` does not add this frame again
+        finally:
+            del refusal  # it refers to this frame, and so would keep the arguments alive
+
+    def _choose_runner(self, func: Any) -> Any:
+        if not self.patches.active:
+            return None
+        if func not in self.whole_functions and modes.can_enter(func):
+            return _ENTER
+        return self.device.runner_for(func)
+
+    def _intercept(self, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        def proceed(*args: Any, **kwargs: Any) -> Any:
+            return modes.enter(func, types, args, kwargs)
+
+        return self.interceptors[func](proceed, *args, **kwargs)
+
+    def _recover(self, call: Call, error: Exception) -> Any:
+        if getattr(error, _HANDLED, False):
+            raise error
+        try:
+            return self.handler.refused(call, error)
+        except Exception as final:
+            setattr(final, _HANDLED, True)
+            raise
+
+    @property
+    def handler(self) -> Handler:
+        return self._thread.handler or self.default_handler
+
+    @contextmanager
+    def handled_by(self, handler: Handler) -> Iterator[None]:
+        """Use another handler in this thread."""
+        outer, self._thread.handler = self._thread.handler, handler
+        try:
+            yield
+        finally:
+            self._thread.handler = outer
+
+    def totals(self) -> Counter[str]:
+        return self.counts + Counter(gpu_tensors=self.device.gpu_tensor_count)
+
+    @property
+    def is_on(self) -> bool:
+        """Whether calls made here and now come to this watch."""
+        return self.patches.active and modes.is_active(self)
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Treat a call that torch shows to no mode like any other."""
+        if not self.is_on:
+            return func(*args, **kwargs)
+        with modes.suspended(self):
+            return self.__torch_function__(func, (), args, kwargs)
+
+    def guard(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run Python code that is safe to run again, and give its error to the handler."""
+        try:
+            return func(*args, **kwargs)
+        except Exception as error:
+            refusal = error
+        try:
+            with self.switched_on():
+                return self._recover(Call(func, args, kwargs, run_directly), refusal)
+        finally:
+            del refusal
+
+    @contextmanager
+    def switched_on(self) -> Iterator[None]:
+        """Watch this thread, unless that is already so."""
+        if modes.is_active(self):
+            yield
+            return
+        modes.push_mode(self)
+        try:
+            yield
+        finally:
+            modes.remove_mode(self)
+
+    def follow_threads(self) -> None:
+        """Modes belong to one thread, so each new thread gets this one too."""
+
+        def start(original: Callable[..., None], thread: threading.Thread) -> None:
+            run, starter, handler = thread.run, capture(), self._thread.handler
+
+            def watched_run() -> None:
+                del thread.run
+                launch.stack, self._thread.handler = starter, handler
+                with self.switched_on():
+                    run()
+
+            thread.run = watched_run  # type: ignore[method-assign]
+            original(thread)
+
+        self.patches.wrap(threading.Thread, "start", start)
+
+    def close(self) -> None:
+        """Undo every patch. In threads that live on, the mode does nothing from now on."""
+        self.patches.undo()
+        self._runners.clear()
+
+
+def run_directly(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return func(*args, **kwargs)

@@ -1,0 +1,65 @@
+"""Notes where modules are built and moved, and when optimizers step."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from samedevice.compat.tensors import parse_to
+from samedevice.watch.history import CPU, Event, Kind, history_of
+from samedevice.watch.mode import Watch
+from samedevice.watch.registry import Move
+
+_DESTINATIONS: dict[str, Callable[..., torch.device | None]] = {
+    "to": lambda *args, **kwargs: parse_to(*args, **kwargs)[0],
+    "cuda": lambda device=None: parse_to("cuda" if device is None else device)[0],
+    "cpu": lambda: CPU,
+}
+
+
+def observe_modules(watch: Watch) -> None:
+    def born(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        watch.registry.add_module(module, Event(Kind.MADE, type(module).__name__))
+
+    def moved(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        name = original.__name__
+        device = _DESTINATIONS[name](*args, **kwargs) if watch.is_on else None
+        if device is None:
+            return original(model, *args, **kwargs)
+        if device != CPU:
+            watch.handler.moving(model)
+        event = Event(Kind.MOVED, name)
+        result = original(model, *args, **kwargs)
+        watch.registry.add_move(model, Move(event, device))
+        for tensor in chain(model.parameters(), model.buffers()):
+            if (history := history_of(tensor)) and history.placed.serial > event.serial:
+                history.placed.by_module = True
+        return result
+
+    for name in ("__init__", "__setstate__"):
+        watch.patches.wrap(nn.Module, name, born)
+    for name in _DESTINATIONS:
+        watch.patches.wrap(nn.Module, name, moved)
+
+
+def observe_optimizers(watch: Watch) -> None:
+    def add_group(original: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        watch.registry.add_optimizer(optimizer)
+        watch.guard(original, optimizer, param_group)
+
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if watch.is_on:
+            watch.counts["optimizer_steps"] += 1
+            watch.registry.add_optimizer(optimizer)
+            watch.handler.stepping(optimizer)
+
+    def build(original: Any, optimizer: Optimizer, params: Any, defaults: Any) -> None:
+        watch.guard(original, optimizer, params, defaults)
+
+    watch.patches.wrap(Optimizer, "__init__", build)
+    watch.patches.wrap(Optimizer, "add_param_group", add_group)
+    watch.patches.on_undo(register_optimizer_step_pre_hook(before_step).remove)

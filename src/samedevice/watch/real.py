@@ -1,0 +1,142 @@
+"""The machine's own devices. They judge every call themselves, and we only keep histories."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.compat.modes import FACTORIES
+from samedevice.compat.tensors import holder_of
+from samedevice.watch.calls import Args, Kwargs, Runner, name_of, rows_of, tensors_in
+from samedevice.watch.constructors import FROM_MEMORY, SET_STORAGE, legacy_construct
+from samedevice.watch.history import (
+    CPU,
+    HOST,
+    Event,
+    History,
+    Kind,
+    Place,
+    by_relevance,
+    dtype_event,
+    history_of,
+    inherited,
+    mix_in,
+    placing,
+    transferred,
+)
+from samedevice.watch.metadata import is_metadata
+
+_MAKERS = FACTORIES | {*FROM_MEMORY, legacy_construct}
+_TRANSFERS = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as}
+
+
+class RealDevices:
+    """With `follow_results`, every result gets a history. Without, only new and moved tensors do."""
+
+    def __init__(self, follow_results: bool) -> None:
+        self._follow_results = follow_results
+        self._places = {CPU: HOST}
+        self.gpu_tensor_count = 0
+
+    def runner_for(self, func: Any) -> Runner | None:
+        if func in _MAKERS:
+            return self._make
+        if func in _TRANSFERS:
+            return self._transfer
+        if func is SET_STORAGE:
+            return self._set_storage
+        if name_of(func).startswith(("_foreach_", "_fused_")):
+            return self._listwise
+        if not self._follow_results or is_metadata(func):
+            return None
+        return self._lend_device if func == Tensor.device.__get__ else self._compute  # type: ignore[attr-defined]
+
+    def place_of(self, device: torch.device) -> Place:
+        if device not in self._places:
+            self._places[device] = Place(device)
+        return self._places[device]
+
+    def receive(self, tensor: Tensor, like: History) -> Tensor:
+        if history_of(tensor) is None:
+            holder_of(tensor).history = like
+        return tensor
+
+    def settle(self, tensor: Tensor, device: torch.device) -> bool:
+        return False  # views and NumPy arrays would keep the old memory, and lose every write
+
+    def permit_fork(self) -> bool:
+        return False
+
+    def _seen(self, tensor: Tensor) -> History:
+        holder = holder_of(tensor)
+        if not hasattr(holder, "history"):
+            holder.history = self._begin(tensor, Event(Kind.FIRST_SEEN, ""))
+        return holder.history  # type: ignore[no-any-return]
+
+    def _begin(self, tensor: Tensor, event: Event, typed: Event | None = None) -> History:
+        self.gpu_tensor_count += tensor.is_cuda
+        return History(self.place_of(tensor.device), event, tensor.dtype, typed or event)
+
+    def _make(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        made = func(*args, **kwargs)
+        if isinstance(made, Tensor) and history_of(made) is None:
+            name = args[0].__name__ if func is legacy_construct else name_of(func)
+            sources = [] if kwargs.get("dtype") else list(map(self._seen, tensors_in(args)))
+            event = placing(Kind.MADE, name, kwargs.get("device"))
+            holder_of(made).history = self._begin(made, event, dtype_event(made.dtype, sources))
+        return made
+
+    def _set_storage(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        tensor = func(*args, **kwargs)
+        if history_of(tensor) is None:
+            holder_of(tensor).history = self._begin(tensor, Event(Kind.LOADED, "load"))
+        return tensor
+
+    def _transfer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        source, result = args[0], func(*args, **kwargs)
+        if result is source or not isinstance(result, Tensor):
+            return result
+        before, name = self._seen(source), name_of(func)
+        if result.device == source.device:
+            history = inherited([before], result.dtype, name)
+        else:
+            target = args[1] if len(args) > 1 else kwargs.get("device", name)
+            if isinstance(target, Tensor):
+                event = self._seen(target).placed.step(name)
+            else:
+                event = placing(Kind.MOVED, name, target)
+            history = transferred(source, before, self.place_of(result.device), event, result)
+        self.gpu_tensor_count += result.is_cuda
+        holder_of(result).history = history
+        return result
+
+    def _lend_device(self, func: Any, args: Args, kwargs: Kwargs) -> torch.device:
+        return self._seen(args[0]).placed.lend(func(*args))
+
+    def _compute(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if kwargs.get("device") is not None:
+            return self._make(func, args, kwargs)
+        result = func(*args, **kwargs)
+        tensors, name = tensors_in((*args, *kwargs.values())), name_of(func)
+        for output in tensors_in([result]):
+            here = [tensor for tensor in tensors if tensor.device == output.device]
+            parents = by_relevance(here, [self._seen(tensor) for tensor in here])
+            if history_of(output) is not None:
+                if args and output is args[0] and output.is_cpu and name != "copy_":
+                    mix_in(parents[0].placed, parents, name)
+            elif parents:
+                holder_of(output).history = inherited(parents, output.dtype, name)
+            else:
+                holder_of(output).history = self._begin(output, Event(Kind.MADE, name))
+        return result
+
+    def _listwise(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """CUDA would fail half way through the lists, so refuse before anything is written."""
+        rows = rows_of(args)
+        if len(rows) > 1 and name_of(func) != "_foreach_copy_":
+            for row in rows:
+                tensors = [t for t in tensors_in(row) if t.dim() or not t.is_cpu]
+                tensors += tensors_in(row[:1])
+                if len({tensor.device for tensor in tensors}) > 1:
+                    raise RuntimeError("Expected all tensors to be on the same device")
+        return self._compute(func, args, kwargs) if self._follow_results else func(*args, **kwargs)

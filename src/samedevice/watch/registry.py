@@ -1,0 +1,69 @@
+"""The program's live modules and optimizers, held weakly."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samedevice.watch.history import Event, next_serial
+from samedevice.watch.stack import Frame, in_forward
+
+
+class Move(NamedTuple):
+    event: Event
+    device: torch.device
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._births = WeakIdKeyDictionary()
+        self._moves = WeakIdKeyDictionary()
+        self._optimizers = WeakIdKeyDictionary()
+        self.move_count = 0
+        self.default_device: Event | None = None
+        # Held until the next optimizer step, which shows whether they train. One for each line.
+        self.built_in_forward: dict[Frame, nn.Module] = {}
+
+    def add_module(self, module: nn.Module, birth: Event) -> None:
+        self._births[module] = birth
+        if in_forward(birth.stack) and torch.is_grad_enabled() and self._optimizers:
+            self.built_in_forward.setdefault(birth.stack[0], module)
+
+    def add_move(self, model: nn.Module, move: Move) -> None:
+        self.move_count += 1
+        for module in model.modules():
+            self._births.setdefault(module, None)
+            self._moves[module] = move
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.setdefault(optimizer, next_serial())
+
+    def serial_of(self, optimizer: Optimizer) -> int:
+        """When the optimizer was built, on the clock of events."""
+        return int(self._optimizers[optimizer])
+
+    def birth_of(self, module: nn.Module) -> Event | None:
+        birth: Event | None = self._births.get(module)
+        return birth
+
+    def move_of(self, module: nn.Module) -> Move | None:
+        """The latest `.to()`, `.cuda()` or `.cpu()` that reached the module."""
+        move: Move | None = self._moves.get(module)
+        return move
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [m for ref in self._births.keyrefs() if (m := ref()) is not None]
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The modules that are not registered in another, oldest first."""
+        modules = self.modules
+        children = {id(child) for module in modules for child in module.children()}
+        return [module for module in modules if id(module) not in children]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [o for ref in self._optimizers.keyrefs() if (o := ref()) is not None]

@@ -1,0 +1,56 @@
+"""The two parties that the watch stands between: a device, and a handler of what it refuses."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from samedevice.watch.calls import Call, Runner
+from samedevice.watch.history import History, Place
+
+
+class Device(Protocol):
+    """Runs calls, real or virtual, and keeps the histories of their results."""
+
+    @property
+    def gpu_tensor_count(self) -> int:
+        """How many tensors we have seen put on a GPU."""
+
+    def runner_for(self, func: Any) -> Runner | None:
+        """What runs `func`, or None if it needs no attention."""
+
+    def place_of(self, device: torch.device) -> Place: ...
+
+    def receive(self, tensor: Tensor, like: History) -> Tensor:
+        """Take in a tensor that C++ made out of our sight, on the device of `like`."""
+
+    def settle(self, tensor: Tensor, device: torch.device) -> bool:
+        """Put a tensor and all its aliases on `device`, if that can be done."""
+
+    def permit_fork(self) -> bool:
+        """Let this forked process use the GPU, if that can be done."""
+
+
+class Handler:
+    """Decides what becomes of a fault. This one lets everything take its course."""
+
+    def refused(self, call: Call, error: Exception) -> Any:
+        """The result that `call` should have had, or else raises."""
+        raise error
+
+    def screen(self, call: Call) -> Any:
+        """Run a call that can go wrong silently, or half way."""
+        return call.run()
+
+    def moving(self, model: nn.Module) -> None:
+        """A model is about to move to a GPU."""
+
+    def stepping(self, optimizer: Optimizer) -> None:
+        """An optimizer is about to step."""
+
+    def batch_ended(self) -> None:
+        """A DataLoader has delivered a batch, or failed to."""
+
+    def unchecked(self, what: str) -> None:
+        """The program did something that we cannot judge."""

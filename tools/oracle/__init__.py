@@ -1,0 +1,1 @@
+"""Holds the virtual GPU against PyTorch's own CUDA code, and against the CPU."""

@@ -1,0 +1,235 @@
+"""Regenerates src/samedevice/rules/*.json from the CUDA wheel on the null runtime: `make rules`."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oracle.isolation import isolated
+from oracle.samples import (
+    CPU,
+    DTYPES,
+    GPU,
+    OPERATORS,
+    OTHER_GPU,
+    Sample,
+    samples,
+    tensors_in,
+    usual_dtype,
+    variants,
+)
+
+TABLES = Path(__file__).parents[2] / "src" / "samedevice" / "rules"
+
+# Situation: where the odd argument is, where all the others are, and whether it is 0-dim.
+SITUATIONS = {
+    "cpu": (CPU, GPU, False),
+    "cpu_scalar": (CPU, GPU, True),
+    "other_gpu": (OTHER_GPU, GPU, False),
+    "other_gpu_scalar": (OTHER_GPU, GPU, True),
+    "gpu": (GPU, CPU, False),
+    "gpu_scalar": (GPU, CPU, True),
+}
+AUTOCAST_LISTS = {
+    "LOWER_PRECISION_FP": "lower",
+    "FP32": "float32",
+    "FP32_SET_OPT_DTYPE": "float32_result",
+    "PROMOTE": "widest",
+}
+# A kernel that only the CPU's composites choose, and one that depends on the model of GPU.
+NOT_ABOUT_DTYPES = re.compile(r"_for_cpu|_scaled_mm")
+LACKS_KERNEL = re.compile(r"not implemented for|Could not run|not supported|[Uu]nsupported|support")
+
+
+class Operators(TorchDispatchMode):
+    """Collects the ATen calls that a function makes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Sample] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append(Sample(func, args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+class Functions(TorchFunctionMode):
+    """Remembers the C function that raised."""
+
+    failed: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if hasattr(func, "__code__") and not hasattr(torch._C.TensorBase, func.__name__):
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception:
+            self.failed = func.__name__.partition(".")[0].removesuffix("_")
+            raise
+
+
+def argument_names(call: Sample) -> list[str]:
+    """The name of the argument that holds each of the call's tensors."""
+    names = [argument.name for argument in call.function._schema.arguments]
+    given = [*zip(names, call.args, strict=False), *call.kwargs.items()]
+    return [name for name, value in given for _ in tensors_in(value)]
+
+
+def wording(error: Exception, odd: str, main: str) -> str:
+    """The shared check that raised, or else the message as a template."""
+    text = str(error).splitlines()[0].strip()
+    if found := re.search(r"when checking argument in method (\w+)", text):
+        return found[1]
+    if "found at least two devices" in text:
+        return "iterator"
+    text = re.sub(r'"[^"]*/(aten/[^"]*)"', r'"\1"', text).replace("{", "{{").replace("}", "}}")
+    return re.sub(rf"\b({odd}|{main})\b", lambda m: "{odd}" if m[1] == odd else "{main}", text)
+
+
+def perturbed(call: Sample, seen: set[Any]) -> Iterator[tuple[Any, ...]]:
+    """What becomes of one ATen call when each of its tensors in turn is elsewhere."""
+    operator = call.function.__name__
+    for position, name in enumerate(argument_names(call)):
+        tensor = call.tensors[position].cpu()
+        for situation, (odd, main, scalar) in SITUATIONS.items():
+            key = (operator, name, situation, tuple(min(t.dim(), 1) for t in call.tensors))
+            if key in seen or not tensor.numel() or not (scalar or tensor.dim()):
+                continue
+            given = tensor.flatten()[0].clone() if scalar else tensor
+            control = call.replacing(position, given).on(main)
+            if isinstance(control.on(main).attempt(), Exception):
+                continue
+            seen.add(key)
+            result = control.replacing(position, given.to(odd, copy=True)).attempt()
+            if isinstance(result, Exception):
+                yield "placement", operator, name, situation, wording(result, odd, main)
+            elif main == GPU or tensors_in(result):  # a plain value does not show where it ran
+                stays = all(str(out.device) == main for out in tensors_in(result)[:1])
+                yield "placement", operator, name, situation, stays
+
+
+def placements(name: str) -> Iterator[tuple[Any, ...]]:
+    op, seen = OPERATORS[name], set[Any]()
+    for sample in samples(op, dtype, 10) if (dtype := usual_dtype(op)) else ():
+        for _, variant in variants(op, sample):
+            given = variant.on(GPU)
+            with Operators() as operators:
+                given.attempt()
+            for call in operators.calls:
+                dense = all(t.is_cuda and t.layout == torch.strided for t in call.tensors)
+                if dense and len(call.tensors) > 1 and call.function.namespace == "aten":
+                    yield from perturbed(call, seen)
+
+
+def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
+    """Dtypes that one of the two devices refuses."""
+    for dtype in DTYPES:
+        for sample in samples(OPERATORS[name], dtype, 6):
+            host, gpu = sample.on(CPU), sample.on(GPU)
+            with Functions() as on_host:
+                host_result = host.attempt()
+            with Functions() as on_gpu:
+                gpu_result = gpu.attempt()
+            if isinstance(gpu_result, Exception) and LACKS_KERNEL.search(str(gpu_result)):
+                if isinstance(host_result, Exception):
+                    yield "neither", on_gpu.failed, dtype_name(dtype)
+                    continue
+                with Operators() as operators:
+                    gpu.attempt()
+                last = operators.calls[-1]
+                if NOT_ABOUT_DTYPES.search(last.function.__name__):
+                    continue
+                text = str(gpu_result).partition(" This could be")[0]
+                error = f"{type(gpu_result).__name__}: {text}"
+                refused = dtype_name(last.tensors[0].dtype)
+                yield "cpu_only", on_gpu.failed, refused, last.function.__name__, error
+            elif isinstance(host_result, Exception) and not isinstance(gpu_result, Exception):
+                if LACKS_KERNEL.search(str(host_result)):
+                    yield "cuda_only", on_host.failed, dtype_name(dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def observe(job: tuple[Any, str]) -> Iterator[tuple[Any, ...]]:
+    probe, name = job
+    return probe(name)
+
+
+def placement_table(rows: list[tuple[Any, ...]]) -> dict[str, Any]:
+    outcomes = defaultdict(set)
+    for operator, argument, situation, outcome in rows:
+        outcomes[operator, argument, situation].add(outcome)
+    table: dict[str, Any] = defaultdict(dict)
+    for (operator, argument, situation), seen in sorted(outcomes.items()):
+        entry = table[operator].setdefault(argument, {"accepts": []})
+        errors = sorted(outcome for outcome in seen if isinstance(outcome, str))
+        if True in seen:  # where samples differ, accept: a false alarm is the worse mistake
+            entry["accepts"].append(situation)
+        elif errors and situation.startswith("cpu") and errors[0] != entry.get("error"):
+            entry["scalar_error" if "error" in entry else "error"] = errors[0]
+    return table
+
+
+def dtype_tables(rows: dict[str, list[tuple[Any, ...]]]) -> dict[str, Any]:
+    def by_function(found: list[tuple[Any, ...]]) -> dict[str, list[str]]:
+        names = {row[0] for row in found if row[0]}
+        return {name: sorted({row[1] for row in found if row[0] == name}) for name in names}
+
+    kernels: dict[str, Any] = defaultdict(dict)
+    for _, dtype, operator, error in sorted(rows["cpu_only"]):
+        kernels[operator.partition(".")[0].removesuffix("_")][dtype] = error
+    halves = [row for row in rows["neither"] if row[1] in ("float16", "bfloat16")]
+    return {
+        "cuda_lacks": kernels,
+        "may_reach_a_lack": by_function(rows["cpu_only"]),
+        "only_cuda_has": by_function(rows["cuda_only"]),
+        "neither_has": by_function(halves),
+    }
+
+
+def autocast_table() -> dict[str, str]:
+    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
+    table = {}
+    for macro, policy in AUTOCAST_LISTS.items():
+        body = re.search(rf"#define AT_FORALL_{macro}\(_\)((?:.*\\\n)+.*)", header)
+        assert body, f"autocast_mode.h has no list {macro}"
+        for name, overload in re.findall(r"_\((\w+)(?:, (\w+))?\)", body[1]):
+            table[f"{name}.{overload or 'default'}"] = policy
+    for name, overload in re.findall(r'ADD_NS\((\w+)\),[\s\\]*"\w+\.(\w+)"', header):
+        table[f"{name}.{overload}"] = "float32"
+    return table
+
+
+def write(name: str, sections: dict[str, dict[str, Any]]) -> None:
+    """One line for each entry, so that a diff shows what a new torch changed."""
+    parts = [f'"torch": "{torch.__version__}"']
+    for title, entries in sections.items():
+        lines = [f'  "{key}": {json.dumps(entries[key])}' for key in sorted(entries)]
+        parts.append(f'"{title}": {{\n' + ",\n".join(lines) + "\n}")
+    (TABLES / name).write_text("{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def main() -> None:
+    rows = defaultdict(list)
+    jobs = [(probe, name) for probe in (placements, kernel_gaps) for name in OPERATORS]
+    for run in isolated(observe, jobs):
+        if run.crash:
+            print(f"{run.job[1]}: {run.job[0].__name__} ended early ({run.crash})", flush=True)
+        for kind, *row in run.results:
+            rows[kind].append(tuple(row))
+    write("placement.json", {"operators": placement_table(rows["placement"])})
+    write("dtypes.json", dtype_tables(rows))
+    write("autocast.json", {"policies": autocast_table()})
+
+
+if __name__ == "__main__":
+    main()
