@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from samedevice.objects.move import move
     from samedevice.objects.where import where
     from samedevice.runtime.blocks import FaultWarning, check, healing, virtual_gpus
+    from samedevice.runtime.heal import heal
     from samedevice.virtual.machine import NotSimulatedError
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "Report",
     "adopt",
     "check",
+    "heal",
     "healing",
     "move",
     "virtual_gpus",
@@ -37,6 +39,7 @@ _HOMES = {
     "Report": "findings.records",
     "adopt": "objects.adopt",
     "check": "runtime.blocks",
+    "heal": "runtime.heal",
     "healing": "runtime.blocks",
     "move": "objects.move",
     "virtual_gpus": "runtime.blocks",

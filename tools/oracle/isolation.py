@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import torch
+
 TIME_LIMIT_S = 120
 MEMORY_LIMIT = 24 << 30  # address space, much of it taken by the CUDA libraries
 
@@ -27,6 +29,7 @@ class Run:
 def _child(work: Work, job: Any, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     faulthandler.disable()
+    torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, MEMORY_LIMIT))
     signal.alarm(TIME_LIMIT_S)
     for result in work(job):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,11 +83,14 @@ def argument_names(call: Sample) -> list[str]:
     return [name for name, value in given for _ in tensors_in(value)]
 
 
-def wording(error: Exception, odd: str, main: str) -> str:
+def wording(error: Exception, operator: str, odd: str, main: str) -> str:
     """The shared check that raised, or else the message as a template."""
     text = str(error).splitlines()[0].strip()
-    if found := re.search(r"when checking argument in method (\w+)", text):
-        return found[1]
+    wrapper = re.search(r"when checking argument in method (\w+)", text)
+    if wrapper and operator.partition(".")[0].strip("_") in wrapper[1]:
+        return wrapper[1]  # its own generated check, and not that of an operator that it calls
+    if text.startswith("Could not run"):  # the mix led it to a kernel of the wrong backend
+        return ""
     if "found at least two devices" in text:
         return "iterator"
     text = re.sub(r'"[^"]*/(aten/[^"]*)"', r'"\1"', text).replace("{", "{{").replace("}", "}}")
@@ -109,7 +113,7 @@ def perturbed(call: Sample, seen: set[Any]) -> Iterator[tuple[Any, ...]]:
             seen.add(key)
             result = control.replacing(position, given.to(odd, copy=True)).attempt()
             if isinstance(result, Exception):
-                yield "placement", operator, name, situation, wording(result, odd, main)
+                yield "placement", operator, name, situation, wording(result, operator, odd, main)
             elif main == GPU or tensors_in(result):  # a plain value does not show where it ran
                 stays = all(str(out.device) == main for out in tensors_in(result)[:1])
                 yield "placement", operator, name, situation, stays
@@ -117,7 +121,7 @@ def perturbed(call: Sample, seen: set[Any]) -> Iterator[tuple[Any, ...]]:
 
 def placements(name: str) -> Iterator[tuple[Any, ...]]:
     op, seen = OPERATORS[name], set[Any]()
-    for sample in samples(op, dtype, 10) if (dtype := usual_dtype(op)) else ():
+    for sample in samples(op, dtype, 16) if (dtype := usual_dtype(op)) else ():
         for _, variant in variants(op, sample):
             given = variant.on(GPU)
             with Operators() as operators:
@@ -131,7 +135,7 @@ def placements(name: str) -> Iterator[tuple[Any, ...]]:
 def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
     """Dtypes that one of the two devices refuses."""
     for dtype in DTYPES:
-        for sample in samples(OPERATORS[name], dtype, 6):
+        for sample in samples(OPERATORS[name], dtype, 4):
             host, gpu = sample.on(CPU), sample.on(GPU)
             with Functions() as on_host:
                 host_result = host.attempt()
@@ -159,11 +163,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def observe(job: tuple[Any, str]) -> Iterator[tuple[Any, ...]]:
-    probe, name = job
-    return probe(name)
-
-
 def placement_table(rows: list[tuple[Any, ...]]) -> dict[str, Any]:
     outcomes = defaultdict(set)
     for operator, argument, situation, outcome in rows:
@@ -171,7 +170,7 @@ def placement_table(rows: list[tuple[Any, ...]]) -> dict[str, Any]:
     table: dict[str, Any] = defaultdict(dict)
     for (operator, argument, situation), seen in sorted(outcomes.items()):
         entry = table[operator].setdefault(argument, {"accepts": []})
-        errors = sorted(outcome for outcome in seen if isinstance(outcome, str))
+        errors = sorted(outcome for outcome in seen if outcome and outcome is not True)
         if True in seen:  # where samples differ, accept: a false alarm is the worse mistake
             entry["accepts"].append(situation)
         elif errors and situation.startswith("cpu") and errors[0] != entry.get("error"):
@@ -218,18 +217,22 @@ def write(name: str, sections: dict[str, dict[str, Any]]) -> None:
     (TABLES / name).write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def main() -> None:
+def observed(probe: Any) -> dict[str, list[tuple[Any, ...]]]:
     rows = defaultdict(list)
-    jobs = [(probe, name) for probe in (placements, kernel_gaps) for name in OPERATORS]
-    for run in isolated(observe, jobs):
+    for run in isolated(probe, OPERATORS):
         if run.crash:
-            print(f"{run.job[1]}: {run.job[0].__name__} ended early ({run.crash})", flush=True)
+            print(f"{run.job}: {probe.__name__} ended early ({run.crash})", flush=True)
         for kind, *row in run.results:
             rows[kind].append(tuple(row))
-    write("placement.json", {"operators": placement_table(rows["placement"])})
-    write("dtypes.json", dtype_tables(rows))
-    write("autocast.json", {"policies": autocast_table()})
+    return rows
 
+
+GENERATORS = {
+    "placement": lambda: {"operators": placement_table(observed(placements)["placement"])},
+    "dtypes": lambda: dtype_tables(observed(kernel_gaps)),
+    "autocast": lambda: {"policies": autocast_table()},
+}
 
 if __name__ == "__main__":
-    main()
+    for table in sys.argv[1:] or GENERATORS:
+        write(f"{table}.json", GENERATORS[table]())

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # The import must not start CUDA, or no forked child could use it.
 with mock.patch("torch.cuda.is_available", lambda: False):
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
+    from torch.testing._internal.common_optimizers import optim_db
 
 GPU, OTHER_GPU, CPU = "cuda:0", "cuda:1", "cpu"
 DTYPES = [
@@ -19,6 +21,8 @@ DTYPES = [
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 ]
 OPERATORS = {op.full_name: op for op in op_db}
+MODULES = {f"module {info.name}": info for info in module_db}
+OPTIMIZERS = {f"optimizer {info.name}": info for info in optim_db}
 
 torch._C._set_cudnn_enabled(False)  # the null runtime has no cuDNN
 
@@ -73,19 +77,17 @@ def usual_dtype(op: Any) -> torch.dtype | None:
     return next((dtype for dtype in DTYPES if dtype in supported), None)
 
 
-def samples(op: Any, dtype: torch.dtype, limit: int) -> list[Sample]:
+def samples(op: Any, dtype: torch.dtype, limit: int, requires_grad: bool = False) -> list[Sample]:
     """At most `limit` calls, no two with the same ranks and keywords, none with an empty input."""
     torch.manual_seed(0)
     chosen: dict[Any, Sample] = {}
     try:
-        for given in itertools.islice(op.sample_inputs("cpu", dtype), 200):
-            sample = Sample(op.op, (given.input, *given.args), dict(given.kwargs))
-            if all(tensor.numel() for tensor in sample.tensors):
-                options = [
-                    (k, v if isinstance(v, bool | str) else 0) for k, v in given.kwargs.items()
-                ]
-                form = (*(min(tensor.dim(), 3) for tensor in sample.tensors), *options)
-                chosen.setdefault(form, sample)
+        given = op.sample_inputs("cpu", dtype, requires_grad)
+        calls = (Sample(op.op, (g.input, *g.args), dict(g.kwargs)) for g in given)
+        filled = (call for call in calls if all(tensor.numel() for tensor in call.tensors))
+        for sample in itertools.islice(filled, 12 * limit):
+            options = [(k, isinstance(v, bool | str) and v) for k, v in sample.kwargs.items()]
+            chosen.setdefault((*(min(t.dim(), 3) for t in sample.tensors), *options), sample)
             if len(chosen) == limit:
                 break
     except Exception:  # the generators refuse dtypes that their operator lacks

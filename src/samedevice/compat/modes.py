@@ -18,6 +18,9 @@ modes_enabled: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 _depth: Callable[[], int] = torch._C._len_torch_function_stack
 _mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 
+_redispatch = getattr(overrides, "redispatch_function", None)
+
+CAN_ENTER_OPERATORS = _redispatch is not None
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
 
@@ -74,9 +77,6 @@ def enter(func: Any, kinds: tuple[type, ...], args: Any, kwargs: dict[str, Any])
     if _redispatch is not None:
         return _redispatch(func, kinds, args, kwargs)
     return _without_override_check(func)(*args, **kwargs)
-
-
-_redispatch = getattr(overrides, "redispatch_function", None)
 
 
 @functools.cache

@@ -36,6 +36,12 @@ def holder_of(tensor: Tensor) -> Any:
                 return holder_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
 
 
+def dtype_of(tensor: Tensor) -> torch.dtype:
+    """Asked behind the back of a subclass. A lazy module's parameter would refuse to say."""
+    with unwatched():
+        return tensor.dtype
+
+
 def untyped(storage: Any) -> torch.UntypedStorage:
     plain: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
     return plain
@@ -58,8 +64,3 @@ def backward_class(function: type[torch.autograd.Function]) -> type:
 def legacy_type_names() -> list[str]:
     """`FloatTensor` and its kin."""
     return sorted(kind.__name__ for kind in torch._tensor_classes if kind.__module__ == "torch")
-
-
-def python_source_of(scripted: Any) -> Callable[..., Any] | None:
-    """The function that a TorchScript function was compiled from."""
-    return getattr(scripted, "_torchdynamo_inline", None)

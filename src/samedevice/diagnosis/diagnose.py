@@ -11,6 +11,7 @@ from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.stray_causes import StrayCauses
+from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
@@ -42,7 +43,7 @@ class Diagnoser:
             if key not in self._verdicts:
                 self._verdicts[key] = list(self._examine(fault, culprit))
             for finding, caveat in self._verdicts[key]:
-                if not (finding.rule in _HOST_SIDE_RULES and _follows_from_a_repair(fault)):
+                if not (finding.rule in _HOST_SIDE_RULES and follows_from_a_repair(fault)):
                     place = finding.origin or finding.site
                     finding = replace(finding, caveat=fault.caveat or caveat())
                     found.setdefault((finding.rule, place.path, place.line), finding)
@@ -50,6 +51,8 @@ class Diagnoser:
 
     def _examine(self, fault: Fault, culprit: Tensor | None) -> Iterator[_Verdict]:
         scene = Scene()
+        for module in scene.running_modules:
+            self._registry.add_older(module)
         name, labels = scene.operands(fault, culprit)
         cause = CAUSES[fault.symptom](
             Case(fault, scene, self._registry, culprit, name or "a tensor")
@@ -110,12 +113,3 @@ def _ancestry(culprit: Tensor | None) -> Hashable:
     placed = history.placed
     moves = tuple(event.moved and event.moved.stack[:1] for event in (placed, placed.root))
     return placed.stack, placed.root.stack, history.typed.stack, moves
-
-
-def _follows_from_a_repair(fault: Fault) -> bool:
-    """Whether the call is refused only since we put a tensor on the GPU that was meant for the host."""
-    histories = [history_of(tensor) for tensor in fault.call.tensors if not tensor.is_cpu]
-    all_ours = bool(histories) and all(
-        history and history.place.provisional for history in histories
-    )
-    return all_ours and not any(target.is_cuda for target in fault.call.targets)

@@ -33,6 +33,13 @@ class Scene:
     def module_calls(self) -> list[ModuleCall]:
         return module_calls(live_frames())
 
+    @property
+    def running_modules(self) -> list[nn.Module]:
+        """The modules whose methods are running, outermost first."""
+        selves = [frame.f_locals.get("self") for frame in self.frames]
+        modules = [*(call.module for call in self.module_calls), *selves]
+        return [module for module in reversed(modules) if is_a(module, nn.Module)]
+
     @cached_property
     def fetch(self) -> Fetch | None:
         return running_fetch(live_frames())

@@ -67,3 +67,11 @@ def _device_of_running_module() -> torch.device | None:
     if threading.current_thread() is not threading.main_thread() and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return None
+
+
+def follows_from_a_repair(fault: Fault) -> bool:
+    """Whether the call's only GPU tensors are ones that we put there, perhaps against a plan."""
+    call = fault.call
+    histories = [history_of(tensor) for tensor in call.tensors if not tensor.is_cpu]
+    ours = bool(histories) and all(history and history.place.provisional for history in histories)
+    return ours and all(target.is_cpu for target in call.targets)

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 from collections.abc import Callable
 
 from samedevice.findings.catalogue import ECHOES, STRAY_TENSOR_RULES, Rule
@@ -44,6 +45,8 @@ class Ledger:
     def add_failure(self, traceback: str) -> None:
         if traceback not in self.report.failures:
             self.report.failures.append(traceback)
+            text = f"a bug in samedevice has left its findings incomplete:\n{traceback}"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 def _covers(earlier: Rule, later: Rule) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from samedevice.faults.placement import operands_of
+from samedevice.faults.placement import follows_from_a_repair, operands_of
 from samedevice.faults.records import Fault
 from samedevice.watch.calls import Call, map_tensors, rows_of, tensors_in
 from samedevice.watch.roles import Device
@@ -36,6 +36,10 @@ def bring_together(fault: Fault, device: Device) -> Any:
     # A target stays where it is: a write to a copy would be lost to its views and aliases.
     targets = call.targets or (call.tensors[:1] if call.name == "grad=" else [])
     lent = _lend(call, targets[0].device if targets else home)
+    if not targets and follows_from_a_repair(fault):
+        for original, copy in zip(call.tensors, lent.tensors, strict=True):
+            if copy is not original and not isinstance(original, nn.Parameter):
+                device.settle(copy, home)  # the result is then as provisional as the inputs
     result = lent.run()
     written = slice(None) if call.name.startswith("_fused_") else _HIDDEN_WRITES.get(call.name)
     originals = [*tensors_in(call.args[written] if written else ()), *call.targets]

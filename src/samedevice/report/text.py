@@ -102,9 +102,11 @@ class TextReport:
                 "note", "no tensor reached a GPU in this process; does the program ask for one?"
             )
         yield from (_remark("unchecked", what) for what in report.unchecked)
-        for failure in report.failures:
-            yield _remark("samedevice failed", "the findings are incomplete; please report this")
-            yield from ([Piece(printable(line))] for line in failure.splitlines())
+        if report.failures:
+            yield _remark(
+                "samedevice failed",
+                "the findings are incomplete; please report the traceback above",
+            )
 
 
 def _count(number: int, one: str, many: str) -> str:
@@ -138,6 +140,7 @@ def as_note(finding: Finding) -> str:
     lines = [f"samedevice[{finding.rule}]: {finding.message}"]
     if finding.origin is not None and finding.cause:
         lines.append(f"origin: {finding.origin.path}:{finding.origin.line}: {finding.cause}")
+    lines += [f"note: {note}" for note in finding.notes]
     lines += [f"help: {advice.text}" for advice in finding.helps[-1:]]
     if finding.caveat and finding.repair:
         lines.append(f"the values may differ from the fixed program's: {finding.caveat}")

@@ -20,12 +20,12 @@ class _Boot:
     """Travels in multiprocessing's preparation data, which a child unpickles before all else."""
 
     def __init__(self, watch: Watch) -> None:
-        healer = watch.handler if isinstance(watch.handler, Healer) else None
+        healer = watch.default_handler if isinstance(watch.default_handler, Healer) else None
         starter = tuple(locations(capture()))
         self._settings = (
             virtual_gpu_count(watch),
             starter,
-            healer and (healer.relay, healer.adopts),
+            healer and (healer.sink, healer.adopts),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

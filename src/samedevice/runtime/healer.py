@@ -20,6 +20,7 @@ from samedevice.faults.optimizers import state_left_behind
 from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.samples import mixed_devices, mixed_dtypes
 from samedevice.faults.triage import triage
+from samedevice.findings.ledger import Ledger
 from samedevice.findings.records import Finding
 from samedevice.repair.cures import CURES, IncurableError, repair
 from samedevice.runtime.relay import Relay
@@ -39,8 +40,8 @@ class _Thread(threading.local):
 
 
 class Healer(Handler):
-    def __init__(self, watch: Watch, relay: Relay, adopts: bool = False) -> None:
-        self.relay = relay
+    def __init__(self, watch: Watch, sink: Relay | Ledger, adopts: bool = False) -> None:
+        self.sink = sink
         self.adopts = adopts
         self._watch = watch
         self._diagnoser = Diagnoser(watch.registry)
@@ -102,10 +103,11 @@ class Healer(Handler):
                 self._record(findings, fault)
 
     def batch_ended(self) -> None:
-        self.relay.collect()
+        if isinstance(self.sink, Relay):
+            self.sink.collect()
 
     def unchecked(self, what: str) -> None:
-        self.relay.add_unchecked(what)
+        self.sink.add_unchecked(what)
 
     def conclude(self) -> None:
         self._record(self._think(self._training.conclude))
@@ -116,7 +118,7 @@ class Healer(Handler):
             with self._watch.handled_by(Handler()):
                 return list(thought())
         except Exception:
-            self.relay.add_failure(traceback.format_exc())
+            self.sink.add_failure(traceback.format_exc())
             return []
 
     def _findings(self, fault: Fault, error: Exception | None = None) -> list[Finding]:
@@ -138,4 +140,4 @@ class Healer(Handler):
         for finding in findings:
             if repaired is not None:
                 finding.repair = CURES[repaired.symptom].description
-            self.relay.add(finding)
+            self.sink.add(finding)

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from samedevice.virtual.gpus import VirtualGpus
+from samedevice.watch.compilers import run_compiled_code_eagerly
 from samedevice.watch.constructors import observe_constructors
+from samedevice.watch.fast_path import keep_transformer_fast_path
 from samedevice.watch.generators import observe_generators
 from samedevice.watch.gradients import observe_gradients
 from samedevice.watch.loaders import observe_loaders
@@ -22,6 +24,8 @@ _OBSERVERS = (
     observe_modules,
     observe_optimizers,
     observe_sharing,
+    keep_transformer_fast_path,
+    run_compiled_code_eagerly,
     Watch.follow_threads,
 )
 

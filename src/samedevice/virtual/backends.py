@@ -28,6 +28,12 @@ def simulate_backends(machine: Machine) -> None:
     patches.wrap(*seams.GROUP_TENSORS, _group_tensors)
     patches.wrap(torch.profiler.profile, "__init__", _profile_the_cpu)
     machine.watch.interceptors[Tensor.__dlpack__] = _export
+    for owner in (torch, torch.utils.dlpack):
+        patches.wrap(owner, "to_dlpack", _export)
+    patches.wrap(
+        torch, "get_device_module", lambda original, device=None: original(device or "cuda")
+    )
+    machine.watch.interceptors[Tensor.is_shared] = lambda proceed, t: t.is_cuda or proceed(t)
     _simulate_default_device(machine)
     _watch_saved_tensors(machine)
 

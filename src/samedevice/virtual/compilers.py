@@ -1,13 +1,12 @@
-"""Compilers work below Python, where every tensor is on the CPU. So compiled code runs eagerly."""
+"""TorchScript and `torch.export` work below Python, where every tensor is on the CPU."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from samedevice.compat import seams
 from samedevice.compat.modes import suspended
-from samedevice.compat.tensors import python_source_of
+from samedevice.compat.scripting import python_source_of
 from samedevice.virtual.machine import Machine
 from samedevice.virtual.operators import Judge
 from samedevice.virtual.tags import seen
@@ -15,12 +14,7 @@ from samedevice.watch.calls import tensors_in
 
 
 def simulate_compilers(machine: Machine) -> None:
-    watch, stances = machine.watch, ExitStack()
-
-    def compile_nothing(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watch.handler.unchecked("torch.compile (the code ran eagerly)")
-        stances.enter_context(torch.compiler.set_stance("force_eager"))
-        return original(*args, **kwargs)
+    watch = machine.watch
 
     def run_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not watch.is_on or torch.jit.is_tracing():
@@ -40,8 +34,13 @@ def simulate_compilers(machine: Machine) -> None:
         with suspended(watch):  # a fake tensor on "cuda" would abort the process
             return original(module, *args, **kwargs)
 
-    watch.patches.on_undo(stances.close)
-    watch.patches.wrap(torch, "compile", compile_nothing)
+    def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if map_location is None or torch.device(map_location).type != "cuda":
+            return original(file, map_location, *args, **kwargs)
+        return original(file, "cpu", *args, **kwargs).to(map_location)
+
+    if hasattr(torch.jit, "load"):
+        watch.patches.wrap(torch.jit, "load", load)
     watch.patches.wrap(torch.export, "export", export)
     for seam in (seams.SCRIPT_FUNCTION_CALL, seams.SCRIPT_METHOD_CALL):
         watch.patches.wrap(*seam, run_script)

@@ -1,21 +1,24 @@
 """Runs a call on virtual tensors: refuses what CUDA refuses, and places the results."""
 
+import re
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from samedevice.compat import modes
 from samedevice.compat.dispatch import any_autocast, custom_operator_name
-from samedevice.compat.tensors import holder_of, storage_of
+from samedevice.compat.tensors import dtype_of, holder_of, storage_of, unwatched
 from samedevice.rules import functions, messages
 from samedevice.rules.dtypes import suspect_dtypes
 from samedevice.virtual.autocast import Autocast
-from samedevice.virtual.factories import Factories
+from samedevice.virtual.factories import Factories, device_argument
 from samedevice.virtual.generators import with_checked_generator
-from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, is_gpu
+from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, NotSimulatedError, is_gpu
 from samedevice.virtual.operators import Judge
 from samedevice.virtual.tags import Block, seen, tag_results
 from samedevice.virtual.widening import lacking_dtype, run_widened
@@ -37,6 +40,8 @@ _PLAIN_VALUES = frozenset(
         torch.memory_format,
     }
 )
+
+_CUDA_ONLY = re.compile(r"arguments from the 'CPU' backend.*\bCUDA\b|registered for cpu", re.DOTALL)
 
 
 class _NeedsCareError(Exception):
@@ -103,21 +108,24 @@ class Compute:
 
     def run_carefully(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         call = Call(func, args, kwargs, run_directly)
-        if kwargs.get("device") is not None or kwargs.get("pin_memory") or not call.tensors:
+        if device_argument(call) is not None or kwargs.get("pin_memory") or not call.tensors:
             return self._factories.make(func, args, kwargs)
         histories = [seen(tensor) for tensor in call.tensors]
         leader = max(histories, key=lambda h: _weight(h.place))
-        place, undecided = _decide(call, histories, leader.place)
+        with unwatched():
+            place, undecided = _decide(call, histories, leader.place)
         call = with_checked_generator(call, place)
+        if operator := custom_operator_name(func):
+            call, undecided = replace(call, runner=self._look_inside), False
+            if is_gpu(leader.place):
+                self._machine.watch.handler.unchecked(f"any native code of the operator {operator}")
         if not is_gpu(leader.place):
             result = self._run_as(leader, call)
         else:
-            if operator := custom_operator_name(func):
-                self._machine.watch.handler.unchecked(f"the inside of the operator {operator}")
             with ExitStack() as scopes:
                 if any_autocast():
                     scopes.enter_context(self._autocast.around_gpu_call())
-                if undecided or call.tensors[0].dtype in _suspects(call.name):
+                if undecided or dtype_of(call.tensors[0]) in _suspects(call.name):
                     scopes.enter_context(Judge())
                 result = self._run_as(leader, call)
             if self._machine.in_bad_fork and _launched_a_kernel(result):
@@ -126,6 +134,13 @@ class Compute:
             tag_results(result[functions.HOST_RESULTS[call.name]], HOST, histories, call.name)
         _finish(call, place, result)
         return result
+
+    def _look_inside(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A custom operator's kernel may be written in Python."""
+        if not modes.CAN_ENTER_OPERATORS:
+            return func(*args, **kwargs)
+        with self._machine.watch.switched_on():
+            return modes.enter(func, (), args, kwargs)
 
     def _run_as(self, leader: History, call: Call) -> Any:
         thread = self._machine.thread
@@ -157,7 +172,7 @@ def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place,
 
         def describe(tensor: Tensor) -> functions.Seen:
             place = seen(tensor).place
-            shape = (-1,) if tensor.is_nested else tuple(tensor.shape)
+            shape = (-1,) if tensor.is_nested else tuple(Tensor.size(tensor))
             return functions.Seen(str((likely if place is UNSURE else place).device), shape)
 
         described = call.with_tensors(describe)
@@ -167,7 +182,11 @@ def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place,
 
 
 def _retry_widened(call: Call, place: Place, error: RuntimeError) -> Any:
-    dtype = lacking_dtype(call, error) if is_gpu(place) else None
+    if not is_gpu(place):
+        raise error
+    if isinstance(error, NotImplementedError) and _CUDA_ONLY.search(str(error)):
+        raise NotSimulatedError(f"`{call.name}`, which has no CPU kernel,") from None
+    dtype = lacking_dtype(call, error)
     if dtype is None:
         raise error
     return run_widened(call, dtype)

@@ -1,5 +1,6 @@
 """Calls that say where their result goes: factories and the legacy constructors."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
 from samedevice.virtual.transfers import transfer
 from samedevice.watch.calls import Args, Call, Kwargs, tensors_in
-from samedevice.watch.history import HOST, Event, History, Kind, Place, dtype_event, placing
+from samedevice.watch.history import CPU, HOST, Event, History, Kind, Place, dtype_event, placing
 from samedevice.watch.mode import run_directly
 
 _SHARE_MEMORY = (torch.as_tensor, torch.asarray)
@@ -28,7 +29,7 @@ class Factories:
 
     def make(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         call = Call(func, args, kwargs, run_directly)
-        device = kwargs.get("device")
+        device = device_argument(call)
         if device is None and func in modes.FACTORIES:
             device = self._default_device(call)
         model = _model_of(call)
@@ -36,10 +37,7 @@ class Factories:
         if place is None:
             return call.run()
         _check_arguments(call, place)
-        overrides = {"device": "cpu"} if device is not None else {}
-        if kwargs.get("pin_memory"):
-            overrides["pin_memory"] = False  # type: ignore[assignment]
-        result = with_checked_generator(call, place).with_keywords(**overrides).run()
+        result = _on_host(with_checked_generator(call, place), device).run()
         if device is None and model is not None:
             tag_results(result, place, [seen(model)], call.name)
         elif isinstance(result, Tensor):
@@ -127,6 +125,19 @@ def set_storage(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = func(*args, **kwargs)
     tag_results(result, before.place, [before], "set_")
     return result
+
+
+def device_argument(call: Call) -> Any:
+    positional = (value for value in call.args if type(value) is torch.device)
+    return next(positional, call.kwargs.get("device"))
+
+
+def _on_host(call: Call, device: Any) -> Call:
+    if call.kwargs.get("pin_memory"):
+        call = call.with_keywords(pin_memory=False)
+    if any(type(value) is torch.device for value in call.args):
+        return replace(call, args=tuple(CPU if value is device else value for value in call.args))
+    return call if device is None else call.with_keywords(device=CPU)
 
 
 def _model_of(call: Call) -> Tensor | None:

@@ -52,6 +52,7 @@ class VirtualGpus:
             legacy_construct: factories.legacy_construct,
             construct_generator: generator_on_any_device,
             SET_STORAGE: set_storage,
+            Tensor.new_tensor: factories.make,
             Tensor.new: factories.legacy_new,
             Tensor.to: transfers.to,
             Tensor.cuda: transfers.cuda,

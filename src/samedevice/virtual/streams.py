@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samedevice.rules import messages
-from samedevice.virtual.machine import Machine
+from samedevice.virtual.machine import Machine, NotSimulatedError
 
 
 class _Current(threading.local):
@@ -71,6 +71,10 @@ class Stream:
     def __repr__(self) -> str:
         return f"<virtual torch.cuda.Stream device={self.device}>"
 
+    @property
+    def cuda_stream(self) -> int:
+        raise NotSimulatedError("Handing a CUDA stream to other code, as DLPack does,")
+
     def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
         event.record(self)
@@ -130,6 +134,27 @@ class Event:
         return True
 
 
+def _for_any_device(real: type, virtual: Any) -> type:
+    """Stands in for `torch.Stream` or `torch.Event`, which take the accelerator by default."""
+
+    class StandIn(type):
+        def __call__(cls, device: Any = None, **options: Any) -> Any:
+            if cls.__base__ is not real:  # a subclass, of a module that was imported meanwhile
+                return super().__call__(*([] if device is None else [device]), **options)
+            is_ours = device is None or torch.device(device).type == "cuda"
+            if not is_ours or Streams.active is None or "stream_id" in options:
+                return real(device, **options) if device is not None else real(**options)
+            return virtual(device=device, **options)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, (real, virtual))
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, (real, virtual))
+
+    return StandIn(real.__name__, (real,), {"__module__": "torch"})
+
+
 def _record_stream(tensor: Tensor, stream: Stream) -> None:
     if not tensor.is_cuda:
         raise NotImplementedError(
@@ -142,6 +167,8 @@ def simulate_streams(machine: Machine) -> None:
     patches.set(Streams, "active", streams)
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
+    patches.set(torch, "Stream", _for_any_device(torch.Stream, Stream))
+    patches.set(torch, "Event", _for_any_device(torch.Event, Event))
     patches.replace(torch.cuda, "default_stream", streams.default)
     for owner in (torch.cuda, torch.accelerator):
         patches.replace(owner, "current_stream", streams.current)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from samedevice.compat.tensors import holder_of, in_backward
+from samedevice.compat.tensors import dtype_of, holder_of, in_backward
 from samedevice.virtual.machine import Gpu, is_gpu
 from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import (
@@ -47,10 +48,9 @@ def seen(tensor: Tensor) -> History:
     holder = holder_of(tensor)
     history: History | None = getattr(holder, "history", None)
     if history is None:
-        event = Event(Kind.FIRST_SEEN, "")
-        holder.history = history = History(
-            UNSURE if in_backward() else HOST, event, tensor.dtype, event
-        )
+        event, dtype = Event(Kind.FIRST_SEEN, ""), dtype_of(tensor)
+        may_be_gradient = in_backward() and (dtype.is_floating_point or dtype.is_complex)
+        holder.history = history = History(UNSURE if may_be_gradient else HOST, event, dtype, event)
     elif history.place not in (HOST, UNSURE) and not is_gpu(history.place):
         tag(holder, history := History(HOST, history.placed, history.dtype, history.typed))
     return history
@@ -61,12 +61,14 @@ def tag_results(result: Any, place: Place, inputs: Sequence[History], operation:
     for tensor in tensors_in([result]):
         holder = holder_of(tensor)
         if not hasattr(holder, "history"):
-            tag(holder, descendant(place, inputs, tensor, operation))
+            tag(holder, _descendant(place, inputs, dtype_of(tensor), operation))
 
 
-def descendant(place: Place, inputs: Sequence[History], tensor: Tensor, operation: str) -> History:
+def _descendant(
+    place: Place, inputs: Sequence[History], dtype: torch.dtype, operation: str
+) -> History:
     parents = sorted(inputs, key=lambda history: history.place is not place)
     if parents and parents[0].place is place:
-        return inherited(parents, tensor.dtype, operation)
+        return inherited(parents, dtype, operation)
     event = Event(Kind.MADE, operation)
-    return History(place, event, tensor.dtype, dtype_event(tensor.dtype, inputs) or event)
+    return History(place, event, dtype, dtype_event(dtype, inputs) or event)

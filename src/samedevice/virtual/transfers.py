@@ -24,8 +24,9 @@ def transfer(tensor: Tensor, place: Place, event: Event, **options: Any) -> Tens
     holder = holder_of(copied)
     tag(holder, transferred(tensor, before, place, event, copied))
     holder.pinned = place is HOST and bool(options.get("non_blocking"))
-    if copied.grad_fn is not None:
-        copied.grad_fn.register_hook(_copy_gradient)
+    with unwatched():
+        if copied.grad_fn is not None:
+            copied.grad_fn.register_hook(_copy_gradient)
     return copied
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.compat.tensors import holder_of
+from samedevice.compat.tensors import holder_of, unwatched
 from samedevice.watch.stack import Stack, capture, locations
 
 CPU = torch.device("cpu")
@@ -132,8 +132,9 @@ def by_relevance(tensors: Sequence[Tensor], histories: Sequence[History]) -> lis
     if len(tensors) < 2:
         return list(histories)
     pairs = list(zip(tensors, histories, strict=True))
-    shaped = [history for tensor, history in pairs if tensor.dim()]
-    scalars = [history for tensor, history in pairs if not tensor.dim()]
+    with unwatched():
+        shaped = [history for tensor, history in pairs if tensor.dim()]
+        scalars = [history for tensor, history in pairs if not tensor.dim()]
     return shaped + [history for history in scalars if not shaped or history.place is not HOST]
 
 
@@ -174,7 +175,9 @@ def _strangers(event: Event, operands: Sequence[History]) -> list[Event]:
 
 def transferred(source: Tensor, before: History, place: Place, event: Event, to: Tensor) -> History:
     """The history of `to`, a copy of `source` on another device."""
-    event.from_leaf = source.is_leaf and to.requires_grad
+    with unwatched():
+        event.from_leaf = source.is_leaf and to.requires_grad
+        dtype, typed = to.dtype, before.typed if to.dtype is source.dtype else event
     event.from_parameter = event.from_leaf and isinstance(source, torch.nn.Parameter)
     before.placed.moved = event
-    return History(place, event, to.dtype, before.typed if to.dtype is source.dtype else event)
+    return History(place, event, dtype, typed)

@@ -31,10 +31,16 @@ class Registry:
         if in_forward(birth.stack) and torch.is_grad_enabled() and self._optimizers:
             self.built_in_forward.setdefault(birth.stack[0], module)
 
+    def add_older(self, model: nn.Module) -> None:
+        """A model that may have been built before the watch began."""
+        if model not in self._births:
+            for module in model.modules():
+                self._births.setdefault(module, None)
+
     def add_move(self, model: nn.Module, move: Move) -> None:
         self.move_count += 1
+        self.add_older(model)
         for module in model.modules():
-            self._births.setdefault(module, None)
             self._moves[module] = move
 
     def add_optimizer(self, optimizer: Optimizer) -> None:

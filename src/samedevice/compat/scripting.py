@@ -1,0 +1,28 @@
+"""The compilers: Dynamo, and TorchScript, which newer releases of torch no longer have."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from samedevice.compat.patches import Patches
+
+
+def python_source_of(scripted: Any) -> Callable[..., Any] | None:
+    """The function that a TorchScript function was compiled from."""
+    return getattr(scripted, "_torchdynamo_inline", None)
+
+
+def script_as(replacement: Any, original: Any, patches: Patches) -> None:
+    """Have the compiler take our function for the built-in one that it replaces."""
+    try:
+        builtins = importlib.import_module("torch.jit._builtins")._get_builtin_table()
+    except ImportError:
+        return
+    if id(original) in builtins:
+        builtins[id(replacement)] = builtins[id(original)]
+        patches.on_undo(lambda: builtins.pop(id(replacement)))
+
+
+def dynamo_is_loaded() -> bool:
+    return hasattr(sys.modules.get("torch._dynamo"), "set_stance")

@@ -1,0 +1,85 @@
+"""Reads and runs the scripts in cases/.
+
+A script leaves its values in `result`. Its comments say what samedevice must find:
+
+    # site                    a finding is located here
+    # origin: rule...         these errors have their origin here
+    # origin inexact: rule    ... and the repair must own up to other values
+    # origin crashes: rule    ... and no repair is safe
+    # warning: rule           this warning has its origin here
+    #: code                   the line above, as it reads in the fixed twin
+"""
+
+import contextlib
+import re
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import samedevice
+
+FOLDER = Path(__file__).parent / "cases"
+_MARK = re.compile(r"# (?:site )?(origin|warning)(?: \w+)?: (.*)$")
+
+
+@dataclass
+class Script:
+    path: Path
+
+    @property
+    def lines(self):
+        return self.path.read_text().splitlines()
+
+    @property
+    def expected(self):
+        """Each finding, as (severity, rule, line of the origin)."""
+        marks = ((number, _MARK.search(line)) for number, line in enumerate(self.lines, 1))
+        return {
+            ("error" if mark[1] == "origin" else "warning", rule, number)
+            for number, mark in marks
+            if mark
+            for rule in mark[2].split()
+        }
+
+    @property
+    def sites(self):
+        return {number for number, line in enumerate(self.lines, 1) if "# site" in line}
+
+    def is_marked(self, word):
+        return f"origin {word}:" in self.path.read_text()
+
+    def fixed(self, folder):
+        lines = []
+        for line in self.lines:
+            if line.lstrip().startswith("#: "):
+                indent = re.match(" *", lines[-1])[0]
+                lines[-1] = indent + line.lstrip()[3:]
+            else:
+                lines.append(line)
+        path = folder / self.path.name
+        path.write_text("\n".join(lines) + "\n")
+        return Script(path)
+
+    def run(self):
+        torch.manual_seed(0)
+        return samedevice.move(runpy.run_path(str(self.path))["result"], "cpu")
+
+    def check(self, **options):
+        """The report, and the result or else the error that ended the run."""
+        with contextlib.ExitStack() as scopes:
+            report = scopes.enter_context(samedevice.check(**options))
+            try:
+                return report, self.run()
+            except Exception as error:
+                return report, error
+
+
+SCRIPTS = {path.stem: Script(path) for path in sorted(FOLDER.glob("*.py"))}
+FAULTY = {name: script for name, script in SCRIPTS.items() if script.expected}
+
+
+def found(report):
+    assert not report.failures, report.failures[0]
+    return {(f.severity, f.rule, f.origin and f.origin.line) for f in report.findings}

@@ -1,0 +1,66 @@
+"""What the two sweeps share: choosing entries, and telling the result."""
+
+import argparse
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from oracle.isolation import isolated
+
+
+class Result(NamedTuple):
+    verdict: Literal["agrees", "differs", "cannot run"]
+    detail: str = ""
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    details: dict[str, dict[str, list[str]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
+
+    def add(self, entry: str, result: Result) -> None:
+        self.counts[result.verdict] += 1
+        if result.verdict != "agrees":
+            self.details[result.verdict][entry].append(result.detail)
+
+
+def chosen(names: Sequence[str], description: str) -> list[str]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help="entries to sweep (default: all)")
+    parser.add_argument("--sample", type=int, help="sweep this many, chosen by a fixed seed")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"no such entries: {', '.join(sorted(unknown))}")
+    picked = options.names or list(names)
+    return random.Random(0).sample(picked, options.sample) if options.sample else picked
+
+
+def sweep(compare: Callable[[Any], Iterable[Result]], names: list[str], crash: Any) -> Tally:
+    """`crash` is the verdict on an entry whose process dies."""
+    tally = Tally()
+    for run in isolated(compare, names):
+        for result in run.results:
+            tally.add(run.job, result)
+        if run.crash:
+            tally.add(run.job, Result(crash, f"the process ended with {run.crash}"))
+    return tally
+
+
+def show(tally: Tally, reasons: dict[str, str]) -> bool:
+    """List all that did not agree. Returns whether every difference has a known reason."""
+    for verdict in ("cannot run", "differs"):
+        print(f"\n## {verdict.capitalize()}\n")
+        for entry, details in sorted(tally.details[verdict].items()):
+            distinct = list(dict.fromkeys(details))
+            reason = f" {reasons.get(entry, 'UNEXPLAINED')}." if verdict == "differs" else ""
+            print(f"- `{entry}` ({len(details)}):{reason} {'; '.join(distinct[:3])}")
+    print()
+    return set(tally.details["differs"]) <= set(reasons)
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:90]}"
