@@ -33,7 +33,9 @@ def outcome(code):
     host = {"": matrix(), "s": torch.tensor(0.5), "i": torch.arange(3), "b": matrix() > 0.5}
     names = {f"c{suffix}": tensor for suffix, tensor in host.items()}
     names |= {f"g{suffix}": tensor.to("cuda:0") for suffix, tensor in host.items()}
-    names |= {"g2": (1 - matrix()).to("cuda:0"), "h": matrix().to("cuda:1"), "autocast": autocast}
+    names |= {"g2": (1 - matrix()).to("cuda:0"), "autocast": autocast}
+    if torch.cuda.device_count() > 1:
+        names["h"] = matrix().to("cuda:1")
     names |= {module.__name__: module for module in (torch, copy, io, pickle)}
     names |= {"nn": nn, "F": nn.functional, "np": np}
     *statements, last = code.split("; ")

@@ -132,6 +132,10 @@ def placements(name: str) -> Iterator[tuple[Any, ...]]:
                     yield from perturbed(call, seen)
 
 
+def lacks_kernel(result: Any) -> bool:
+    return isinstance(result, Exception) and bool(LACKS_KERNEL.search(str(result)))
+
+
 def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
     """Dtypes that one of the two devices refuses."""
     for dtype in DTYPES:
@@ -141,7 +145,7 @@ def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
                 host_result = host.attempt()
             with Functions() as on_gpu:
                 gpu_result = gpu.attempt()
-            if isinstance(gpu_result, Exception) and LACKS_KERNEL.search(str(gpu_result)):
+            if lacks_kernel(gpu_result):
                 if isinstance(host_result, Exception):
                     yield "neither", on_gpu.failed, dtype_name(dtype)
                     continue
@@ -154,9 +158,8 @@ def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
                 error = f"{type(gpu_result).__name__}: {text}"
                 refused = dtype_name(last.tensors[0].dtype)
                 yield "cpu_only", on_gpu.failed, refused, last.function.__name__, error
-            elif isinstance(host_result, Exception) and not isinstance(gpu_result, Exception):
-                if LACKS_KERNEL.search(str(host_result)):
-                    yield "cuda_only", on_host.failed, dtype_name(dtype)
+            elif lacks_kernel(host_result) and not isinstance(gpu_result, Exception):
+                yield "cuda_only", on_host.failed, dtype_name(dtype)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

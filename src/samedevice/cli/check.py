@@ -27,7 +27,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
         "check",
         help="find every device and dtype fault in one run",
-        description="Run PROGRAM for real on a virtual GPU, go on past each fault, report them all.",
+        description="Run PROGRAM for real on a virtual GPU, past each fault, and report them all.",
         epilog="Exit status: 0 clean, 1 errors found, 2 usage or our own failure,"
         " 3 the program did not finish.",
         allow_abbrev=False,

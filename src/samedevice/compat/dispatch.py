@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_Key = torch._C.DispatchKey  # type: ignore[attr-defined]
+_Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
 # No device of a CPU-only program has this key, so the kernels on it run only when we say so.
 _SPARE_KEY = "AutocastIPU"
@@ -59,6 +59,9 @@ class OperatorMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import Dynamo, which takes seconds
@@ -104,7 +107,7 @@ class AutocastKernels:
         keys = torch._C
         included = keys._dispatch_tls_local_include_set().add(self._key)
         excluded = keys._dispatch_tls_local_exclude_set().remove(self._key).add(_Key.AutocastCPU)
-        return keys._ForceDispatchKeyGuard(included, excluded)  # type: ignore[return-value]
+        return keys._ForceDispatchKeyGuard(included, excluded)
 
     def remove(self) -> None:
         self._aten._destroy()
@@ -113,4 +116,4 @@ class AutocastKernels:
 
 def without_cpu_autocast() -> AbstractContextManager[None]:
     keys = torch._C.DispatchKeySet(_Key.AutocastCPU)
-    return torch._C._ExcludeDispatchKeyGuard(keys)  # type: ignore[return-value]
+    return torch._C._ExcludeDispatchKeyGuard(keys)

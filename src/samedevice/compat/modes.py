@@ -50,7 +50,7 @@ def suspended(mode: object) -> Iterator[None]:
 
 
 def default_device() -> torch.device | None:
-    """What `set_default_device` or `with torch.device(...)` asks for in this thread."""
+    """What `set_default_device` asks for. Its mode lies below ours, so we see no `device=`."""
     if _depth() and isinstance(bottom := _mode_at(0), DeviceContext):
         return bottom.device
     return None

@@ -5,12 +5,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from samedevice.compat.patches import Patches
 
 
 def python_source_of(scripted: Any) -> Callable[..., Any] | None:
     """The function that a TorchScript function was compiled from."""
     return getattr(scripted, "_torchdynamo_inline", None)
+
+
+def is_tracing() -> bool:
+    return bool(torch._C._is_tracing())
 
 
 def script_as(replacement: Any, original: Any, patches: Patches) -> None:

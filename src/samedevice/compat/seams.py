@@ -15,7 +15,7 @@ USER_BACKWARDS = [
     if hasattr(torch.autograd.function.BackwardCFunction, name)
 ]
 NEXT_BATCH = Seam(_BaseDataLoaderIter, "__next__")
-NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")
+NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")  # type: ignore[attr-defined]
 GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")
 ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")
@@ -26,6 +26,7 @@ CUDA_EXCHANGE_DEVICE = [
     Seam(torch.cuda, "_maybe_exchange_device"),
 ]
 
+# Only a CUDA build has these three.
 BROADCAST = Seam(torch._C, "_broadcast_coalesced")
 SCATTER = Seam(torch._C, "_scatter")
 GATHER = Seam(torch._C, "_gather")

@@ -58,7 +58,7 @@ def in_backward() -> bool:
 
 def backward_class(function: type[torch.autograd.Function]) -> type:
     """The class of the graph nodes that a custom Function makes."""
-    return function._backward_cls  # type: ignore[attr-defined,no-any-return]
+    return function._backward_cls
 
 
 def legacy_type_names() -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WITHOUT_IINFO = (torch.bool, torch.complex32, torch.complex64, torch.complex128)
 _WIDEST = (torch.int64, torch.float64, torch.complex128)
 
 
@@ -19,6 +20,11 @@ def survives_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
     back = (cast.real if dtype.is_complex and not tensor.is_complex() else cast).to(tensor.dtype)
     if not bool(((back == tensor) | (back.isnan() & tensor.isnan())).all()):
         return False
+    for floats, other in ((tensor, dtype), (cast, tensor.dtype)):
+        # A value out of an integer's range can come back by chance.
+        if floats.is_floating_point() and other not in _WITHOUT_IINFO and not other.is_floating_point:
+            limits, wide = torch.iinfo(other), floats.double()
+            return bool(((wide >= limits.min) & (wide < float(limits.max + 1))).all())
     if dtype.is_complex or tensor.dtype.is_signed == dtype.is_signed:
         return True
     # A round trip hides a wrapped sign: int8's -1 is uint8's 255.

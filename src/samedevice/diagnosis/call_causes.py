@@ -22,9 +22,10 @@ from samedevice.watch.stack import locations
 
 def _misplaced(case: Case) -> Cause:
     cause = StrayCauses(case.scene, case.registry, case.fault.device).of(case.tensor)
-    verb = "is indexed by" if case.fault.call.name == "__getitem__" else "meets"
-    where = "" if verb != "meets" else f" in {case.function}"
-    headline = f"{case.subject} is on {case.tensor.device}, but {verb} a tensor on {case.fault.device}{where}"
+    other = f"a tensor on {case.fault.device}"
+    is_table = case.fault.call.name == "__getitem__" and case.tensor is case.fault.call.args[0]
+    meeting = f"is indexed by {other}" if is_table else f"meets {other} in {case.function}"
+    headline = f"{case.subject} is on {case.tensor.device}, but {meeting}"
     return replace(cause, headline=cause.headline or headline)
 
 
@@ -37,12 +38,13 @@ def _host_needed(case: Case) -> Cause:
     needs = "NumPy reads only host memory" if is_numpy else f"{case.function} needs it on cpu"
     edit = edits.host_copy_first(origin) if is_numpy else None
     placed = case.line()
+    is_elsewhere = placed is not None and brief(placed) != brief(origin)
     return Cause(
         Rule.GPU_TENSOR_ON_HOST,
         origin,
         "",
         Help(f"copy it with `.cpu()` first{', or take `.item()`' * (not case.tensor.dim())}", edit),
-        notes=(f"its data went to the GPU at {brief(placed)}",) if placed else (),
+        notes=(f"its data went to the GPU at {brief(placed)}",) if placed and is_elsewhere else (),
         headline=f"{case.subject} is on {case.tensor.device}, but {needs}",
     )
 
@@ -59,9 +61,7 @@ def _generator(case: Case) -> Cause:
         Rule.WRONG_GENERATOR,
         own_line(made, case.scene.site) if made else case.scene.site,
         text,
-        Help(
-            f'pass a `torch.Generator("{wanted}")`, or draw on {generator.device.type} and move the result'
-        ),
+        Help(f'pass a `torch.Generator("{wanted}")`, or draw elsewhere and move the result'),
         headline=f"{case.function} draws on {wanted} from a generator for {generator.device.type}",
     )
 

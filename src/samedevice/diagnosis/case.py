@@ -33,7 +33,9 @@ class Case:
 
     def event(self, dtype: bool = False) -> Event | None:
         history = history_of(self.tensor)
-        return history and (history.typed if dtype else history.placed)
+        if history is None:
+            return None
+        return history.typed if dtype else history.placed
 
     def line(self, dtype: bool = False) -> Location | None:
         event = self.event(dtype)

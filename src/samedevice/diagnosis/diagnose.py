@@ -1,6 +1,6 @@
 """Turns faults into findings, and remembers them so that a repeat costs little."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,8 +37,10 @@ class Diagnoser:
         """One for each cause of the fault. Ask before the repair, which may move the culprits."""
         if fault.symptom not in CAUSES:
             return []
-        stack, found = capture(), {}
-        for culprit in fault.culprits or [None]:
+        stack = capture()
+        found: dict[Hashable, Finding] = {}
+        culprits: Sequence[Tensor | None] = fault.culprits
+        for culprit in culprits or [None]:
             key = (fault.symptom, fault.harmless, stack, _ancestry(culprit))
             if key not in self._verdicts:
                 self._verdicts[key] = list(self._examine(fault, culprit))
@@ -70,7 +72,7 @@ class Diagnoser:
     def _hidden_behind(
         self, culprit: Tensor, cause: Cause, causes: StrayCauses
     ) -> Iterator[_Verdict]:
-        """Strays from other functions that met the culprit on the host. They fail once it is fixed."""
+        """Strays from other functions that met the culprit on the host, and fail next."""
         history = history_of(culprit)
         for made, mixing in history.placed.companions if history else ():
             other = causes.of_event(made)

@@ -58,7 +58,7 @@ def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
         _container_help(origin, holder, container, "Module" if is_layer else "Parameter"),
         f"holds {path}",
         (_UNTRAINED,) if trains else (),
-        f"the {'layer' if is_layer else 'parameter'} {path}, in {hideout}, does not move with the model",
+        f"{path} is kept in {hideout}, so it does not move with the model",
         _misses_eval(hidden),
     )
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+from types import FrameType
 
 from samedevice.compat.frames import module_calls
 from samedevice.findings.location import Location
@@ -17,24 +18,24 @@ def fallback_line(error: Exception) -> Location | None:
     A `try` around a model, a loop or a long block only guards against surprises, and so does a
     handler that raises or just moves on.
     """
-    inner = []
+    inner: list[FrameType] = []
     for frame in live_frames():
         if is_program[frame.f_code.co_filename]:
             site = locate((frame.f_code, frame.f_lasti))
-            return site if not module_calls(inner) and _is_attempt(site, type(error)) else None
+            kinds = frozenset(kind.__name__ for kind in type(error).__mro__)
+            return site if not module_calls(inner) and _is_attempt(site, kinds) else None
         inner.append(frame)
     return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_attempt(site: Location, error: type[Exception]) -> bool:
+def _is_attempt(site: Location, caught: frozenset[str]) -> bool:
     if not (found := find_node(site)):
         return False
     statement = found[0].statement(found[1])
     attempt = found[0].parent(statement)
     if not isinstance(attempt, ast.Try) or statement not in attempt.body:
         return False
-    caught = {kind.__name__ for kind in error.__mro__}
     for handler in attempt.handlers:
         names = (
             {n.id for n in ast.walk(handler.type) if isinstance(n, ast.Name)}

@@ -1,8 +1,8 @@
 """Causes of faults inside a DataLoader."""
 
-from collections import Counter
-
+import numpy
 import torch
+from torch import Tensor
 
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
@@ -12,6 +12,7 @@ from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
 from samedevice.objects.walk import walk
+from samedevice.watch.history import Kind
 from samedevice.watch.stack import locate
 
 
@@ -25,78 +26,78 @@ def pinned_sample(case: Case) -> Cause:
     )
 
 
-def _odd_samples(case: Case) -> tuple[str, Location | None]:
-    """Which samples are the culprits, by their index in the dataset, and the dataset's own line."""
-    fetch, batch = case.scene.fetch, case.fault.call.tensors
-    if fetch is None:
-        return "some samples", None
-    positions = [i for i, sample in enumerate(batch) if case.fault.blames(sample)]
-    if not fetch.indices or len(fetch.indices) != len(batch):
-        return "some samples", sample_line(fetch.dataset)
-    indices = listed([fetch.indices[position] for position in positions])
-    field = (
-        next((n.path for n in walk(fetch.samples[positions[0]]) if n.value is case.tensor), "")
-        if fetch.samples
-        else ""
-    )
-    samples = f"sample{'s' * (len(positions) > 1)} {indices}"
-    return f"`{field}` of {samples}" if field else samples, sample_line(fetch.dataset)
-
-
-def _line_in_dataset(case: Case, fallback: Location | None, dtype: bool) -> Location | None:
-    """Collation itself turns arrays into tensors. Then no line of the dataset's is on the stack."""
-    event = case.event(dtype)
-    if event is None or not event.stack or locate(event.stack[0]) == case.scene.site:
-        return fallback or case.scene.site
-    return case.line(dtype)
-
-
 def sample_devices(case: Case) -> Cause:
-    odd, fallback = _odd_samples(case)
-    loaded = (event := case.event()) is not None and event.root.operation == "load"
+    event, device = case.event(), case.tensor.device
+    if event is not None and event.root.kind is Kind.LOADED:
+        text = "a saved tensor returns to the device that it was saved from"
+    else:
+        text = f"put on {device} here"
+    mix = f"{_odd_samples(case)} on {device}, the rest on {case.fault.device}"
     return Cause(
         Rule.MIXED_SAMPLE_DEVICES,
-        _line_in_dataset(case, fallback, dtype=False),
-        "a saved tensor returns to the device that it was saved from"
-        if loaded
-        else f"put on {case.tensor.device} here",
+        _line_in_dataset(case, dtype=False),
+        text,
         Help("return every sample on cpu, and move the batch in the loop"),
-        headline=f"a batch mixes devices: {odd} on {case.tensor.device}, the rest on {case.fault.device}",
+        headline=f"a batch mixes devices: {mix}",
     )
 
 
 def sample_dtypes(case: Case) -> Cause:
-    odd, fallback = _odd_samples(case)
     batch = case.fault.call.tensors
-    usual, first = Counter(s.dtype for s in batch).most_common(1)[0][0], batch[0].dtype
+    first = batch[0].dtype
+    usual = next(sample.dtype for sample in batch if not case.fault.blames(sample))
     if case.fault.harmless:
-        outcome = "no value was lost this time, but one may be when another sample comes first"
+        outcome = "no value was lost this time, but one may be in another batch"
     elif all(torch.can_cast(sample.dtype, first) for sample in batch):
         outcome = "values that do not fit change silently"
     else:
-        outcome = "it fails if a later one cannot be cast"
+        outcome = "a later one cannot be cast to it"
+    odd = f"{_odd_samples(case)} in {dtype_name(case.tensor.dtype)}"
     return Cause(
         Rule.MIXED_SAMPLE_DTYPES,
-        _line_in_dataset(case, fallback, dtype=True),
+        _line_in_dataset(case, dtype=True),
         "the dtype is left to each sample",
         Help("cast every sample to one dtype here"),
-        notes=(
-            f"a worker stacks into the dtype of the first sample, here {dtype_name(first)}: {outcome}",
-        ),
-        headline=f"a batch mixes dtypes: {odd} in {dtype_name(case.tensor.dtype)}, the rest in {dtype_name(usual)}",
+        notes=(f"a worker stacks into the first sample's dtype, {dtype_name(first)}: {outcome}",),
+        headline=f"a batch mixes dtypes: {odd}, the rest in {dtype_name(usual)}",
     )
 
 
 def forked_worker(case: Case) -> Cause:
-    fetch, site = case.scene.fetch, case.scene.site
-    in_collation = fetch is not None and fetch.samples is not None
+    fetch = case.scene.fetch
+    sample = sample_line(fetch.dataset) if fetch and fetch.samples is not None else None
     return Cause(
         Rule.CUDA_IN_FORKED_WORKER,
-        (sample_line(fetch.dataset) if fetch and in_collation else None) or site,
-        "this sample is on the GPU" if in_collation else "",
-        Help(
-            'keep samples on cpu and move the batch in the loop, or use `multiprocessing_context="spawn"`'
-        ),
+        sample or case.scene.site,
+        "this sample is on the GPU" if sample else "",
+        Help("keep samples on cpu and move the batch in the loop, or start workers with `spawn`"),
         notes=("even `torch.cuda.is_available()` in the parent is enough to start CUDA",),
         headline="a forked process uses CUDA, which its parent has already started",
     )
+
+
+def _odd_samples(case: Case) -> str:
+    """The culprits, by their field and their index in the dataset."""
+    fetch, batch = case.scene.fetch, case.fault.call.tensors
+    if not fetch or not fetch.samples or not fetch.indices or len(fetch.indices) != len(batch):
+        return "some samples"
+    positions = [position for position, sample in enumerate(batch) if case.fault.blames(sample)]
+    indices = listed([fetch.indices[position] for position in positions])
+    samples = f"samples {indices}" if len(positions) > 1 else f"sample {indices}"
+    nodes = walk(fetch.samples[positions[0]])
+    field = next((node.path for node in nodes if _is_source(node.value, case.tensor)), "")
+    return f"`{field}` of {samples}" if field else samples
+
+
+def _is_source(value: object, tensor: Tensor) -> bool:
+    if isinstance(value, numpy.ndarray):
+        return tensor.is_cpu and value.ctypes.data == tensor.data_ptr()
+    return value is tensor
+
+
+def _line_in_dataset(case: Case, dtype: bool) -> Location | None:
+    """Collation itself turns arrays into tensors. Then no line of the dataset's is on the stack."""
+    event, fetch = case.event(dtype), case.scene.fetch
+    if event is None or not event.stack or locate(event.stack[0]) == case.scene.site:
+        return (sample_line(fetch.dataset) if fetch else None) or case.scene.site
+    return case.line(dtype)

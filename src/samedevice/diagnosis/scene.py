@@ -153,4 +153,4 @@ def _stands_for(value: Any, culprit: Tensor) -> bool:
 
 def root_of(tensor: Tensor) -> Event | None:
     history = history_of(tensor)
-    return history and history.placed.root
+    return history.placed.root if history else None

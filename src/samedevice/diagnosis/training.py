@@ -110,10 +110,10 @@ class TrainingAudit:
         for *outer, layer in lineages(model):
             birth = self._registry.birth_of(layer)
             is_late = birth is not None and birth.serial > newest and not in_forward(birth.stack)
-            if is_late and not late.intersection(map(id, outer)):
-                if not any(id(parameter) in claimed for parameter in layer.parameters()):
-                    late.add(id(layer))
-                    yield layer
+            is_inside_one = late.intersection(map(id, outer))
+            if is_late and not is_inside_one and claimed.isdisjoint(map(id, layer.parameters())):
+                late.add(id(layer))
+                yield layer
 
     def _late_cause(self, model: nn.Module, layer: nn.Module, scene: Scene) -> Cause:
         birth = self._registry.birth_of(layer)

@@ -46,5 +46,10 @@ class Fault:
     caveat: str | None = None
     """Why a repair may not give the values of the fixed program."""
 
+    @property
+    def is_a_guess(self) -> bool:
+        """A call can fail for many reasons that look like these. Only a cure that works is proof."""
+        return self.symptom in (Symptom.DTYPE, Symptom.NO_KERNEL)
+
     def blames(self, tensor: Tensor) -> bool:
         return any(tensor is culprit for culprit in self.culprits)

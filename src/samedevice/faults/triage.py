@@ -91,7 +91,7 @@ def _of_tensors(call: Call, text: str) -> Iterator[Fault | None]:
             yield mixed_devices(call, call.tensors) if stacks_samples else misplaced(call)
         if on_gpu and _ABOUT_KERNELS.search(text):
             yield Fault(Symptom.NO_KERNEL, call, on_gpu[:1], on_gpu[0].device)
-        if _ABOUT_DTYPES.search(text) and call.name != "numpy":
+        if _ABOUT_DTYPES.search(text) and "overflow" not in text and call.name != "numpy":
             yield wrong_dtype(call)
 
 

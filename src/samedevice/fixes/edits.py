@@ -40,7 +40,7 @@ def give_device(location: Location, operation: str, device: str) -> Edit | None:
 
 
 def device_in_scope(location: Location, tensors: list[str]) -> str | None:
-    """An expression for the right device at `location`. `tensors` name tensors known to be there."""
+    """An expression for the right device at `location`, given the names of tensors on it."""
     if not (found := find_node(location)):
         return None
     source, node = found

@@ -27,25 +27,26 @@ class Cure(NamedTuple):
 def repair(fault: Fault, device: Device) -> Any:
     """The result that the call would have in the fixed program."""
     if not fault.curable:
-        if fault.symptom is Symptom.DTYPE:
-            _cast(fault, device, copy_targets=True)  # raises if the dtype was not the trouble
+        if fault.is_a_guess:
+            try_on_copies(fault, device)
         raise IncurableError
     return CURES[fault.symptom].apply(fault, device)
+
+
+def try_on_copies(fault: Fault, device: Device) -> None:
+    """Raises unless the cure makes the call succeed. The program's tensors stay as they are."""
+    copies = {id(target): target.clone() for target in fault.call.targets}
+    call = fault.call.with_tensors(lambda tensor: copies.get(id(tensor), tensor))
+    culprits = [copies.get(id(culprit), culprit) for culprit in fault.culprits]
+    CURES[fault.symptom].apply(replace(fault, call=call, culprits=culprits), device)
 
 
 def _changing_culprits(fault: Fault, change: Callable[[Tensor], Tensor]) -> Any:
     return fault.call.with_tensors(lambda t: change(t) if fault.blames(t) else t).run()
 
 
-def _cast(fault: Fault, _: Device, copy_targets: bool = False) -> Any:
-    call = fault.call
-
-    def cast(tensor: Tensor) -> Tensor:
-        if fault.blames(tensor):
-            return tensor.to(fault.dtype)
-        return tensor.clone() if copy_targets and any(tensor is t for t in call.targets) else tensor
-
-    return call.with_tensors(cast).run()
+def _cast(fault: Fault, _: Device) -> Any:
+    return _changing_culprits(fault, lambda tensor: tensor.to(fault.dtype))
 
 
 def _use_host_copy(fault: Fault, _: Device) -> Any:

@@ -42,4 +42,4 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _location(location: Location | None) -> dict[str, Any] | None:
-    return location and asdict(location)
+    return None if location is None else asdict(location)

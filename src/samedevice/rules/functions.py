@@ -45,7 +45,7 @@ def _index_parts(index: Any) -> list[Any]:
     return [
         part
         for part in (index if spread else [index])
-        if isinstance(part, list | tuple | range) or getattr(part, "shape", ())
+        if isinstance(part, list | tuple | range) or len(getattr(part, "shape", ())) > 0
     ]
 
 

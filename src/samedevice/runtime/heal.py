@@ -38,18 +38,19 @@ def heal(model: M) -> M:
             f"`heal` takes an nn.Module, not a {type(model).__name__};"
             " `with samedevice.healing():` covers any code"
         )
-    hidden = [member.value for member in hidden_members(model)]
-    for root in (model, *(value for value in hidden if isinstance(value, nn.Module))):
+    roots: list[nn.Module] = [model]
+    roots += [m.value for m in hidden_members(model) if isinstance(m.value, nn.Module)]
+    for root in roots:
         for module in root.modules():
             if module is model or not type(module).__module__.startswith("torch."):
-                module.__class__ = _healed_class(type(module))
+                _swap_class(module)
     _healer_for.cache_clear()  # a newly healed model gets its own warnings
     return model
 
 
 def rebuild(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
     module = make(*args)
-    module.__class__ = _healed_class(type(module))
+    _swap_class(module)
     return module
 
 
@@ -100,8 +101,12 @@ def _scoped(function: Callable[..., Any]) -> Callable[..., Any]:
     return generator if inspect.isgeneratorfunction(function) else method
 
 
+def _swap_class(module: Any) -> None:
+    module.__class__ = _healed_class(module.__class__)
+
+
 @functools.cache
-def _healed_class(base: type[Any]) -> type[Any]:
+def _healed_class(base: Any) -> Any:
     if _BASE in vars(base):
         return base
     names = {name for kind in base.__mro__ for name in vars(kind) if not name.startswith("__")}
@@ -119,5 +124,5 @@ def _healed_class(base: type[Any]) -> type[Any]:
         return rebuild, (make, tuple(args)), *state
 
     body |= {_BASE: base, "__doc__": base.__doc__, "__reduce_ex__": reduce}
-    healed: type[Any] = type(base)(base.__name__, (base,), body)
+    healed = type(base)(base.__name__, (base,), body)
     return healed

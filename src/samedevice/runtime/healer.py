@@ -2,10 +2,10 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -28,11 +28,7 @@ from samedevice.watch.calls import Call
 from samedevice.watch.mode import Watch
 from samedevice.watch.roles import Handler
 
-T = TypeVar("T")
-
 _MOST_FAULTS_IN_A_CALL = 4
-# A call can fail for many reasons that look like these. Only a repair that works proves them.
-_GUESSES = (Symptom.DTYPE, Symptom.NO_KERNEL)
 
 
 class _Thread(threading.local):
@@ -50,13 +46,7 @@ class Healer(Handler):
         self._state_versions = WeakIdKeyDictionary()
 
     def refused(self, call: Call, error: Exception) -> Any:
-        if self._thread.depth >= _MOST_FAULTS_IN_A_CALL:
-            raise error
-        faults = self._think(lambda: triage(call, error, self._watch.registry))
-        for line in self._think(lambda: filter(None, [fallback_line(error)]) if faults else ()):
-            self.unchecked(f"a refusal that the program catches itself, at {brief(line)}")
-            raise error
-        for fault in faults:
+        for fault in self._faults_to_heal(call, error):
             findings = self._findings(fault, error)
             try:
                 result = self._repair(fault)
@@ -64,7 +54,7 @@ class Healer(Handler):
                 self._record(findings)
                 break
             except Exception as second:
-                if fault.symptom in _GUESSES or str(second) == str(error):
+                if fault.is_a_guess or str(second) == str(error):
                     continue
                 self._record(findings)
                 raise  # often the real bug, which the first fault was hiding
@@ -73,34 +63,41 @@ class Healer(Handler):
         raise error
 
     def screen(self, call: Call) -> Any:
-        samples = call.tensors
-        suspicions = (mixed_devices, mixed_dtypes)
-        for fault in self._think(lambda: filter(None, (f(call, samples) for f in suspicions))):
-            findings = self._findings(fault)
-            if not fault.curable or fault.harmless:
-                self._record(findings)
-                break
-            # Through `screen` again, as one batch can mix both devices and dtypes.
-            again = replace(call, runner=lambda f, a, k: self.screen(Call(f, a, k, call.runner)))
-            result = self._repair(replace(fault, call=again))
-            self._record(findings, fault)
-            return result
-        return call.run()
+        fault = None
+        with self._analysing():
+            fault = mixed_devices(call, call.tensors) or mixed_dtypes(call, call.tensors)
+        if fault is None:
+            return call.run()
+        findings = self._findings(fault)
+        if fault.harmless or not fault.curable:
+            self._record(findings)
+            return call.run()
+        # Through `screen` again, as one batch can mix both devices and dtypes.
+        again = replace(call, runner=lambda f, a, k: self.screen(Call(f, a, k, call.runner)))
+        result = self._repair(replace(fault, call=again))
+        self._record(findings, fault)
+        return result
 
     def moving(self, model: nn.Module) -> None:
         if self.adopts:
-            self._record(self._think(lambda: adopt_and_explain(model, self._watch.registry)))
+            findings = []
+            with self._analysing():
+                findings = adopt_and_explain(model, self._watch.registry)
+            self._record(findings)
 
     def stepping(self, optimizer: Optimizer) -> None:
-        self._think(lambda: self._training.stepping(optimizer) or ())
-        # State gets left behind only by a move, or by loading a new one.
-        version = (self._watch.registry.move_count, id(optimizer.state))
-        if self._state_versions.get(optimizer) != version:
-            self._state_versions[optimizer] = version
-            for fault in self._think(lambda: filter(None, [state_left_behind(optimizer)])):
-                findings = self._findings(fault)
-                self._repair(fault)
-                self._record(findings, fault)
+        fault = None
+        with self._analysing():
+            self._training.stepping(optimizer)
+            # State gets left behind only by a move, or by loading a new one.
+            version = (self._watch.registry.move_count, id(optimizer.state))
+            if self._state_versions.get(optimizer) != version:
+                self._state_versions[optimizer] = version
+                fault = state_left_behind(optimizer)
+        if fault is not None:
+            findings = self._findings(fault)
+            self._repair(fault)
+            self._record(findings, fault)
 
     def batch_ended(self) -> None:
         if isinstance(self.sink, Relay):
@@ -110,22 +107,34 @@ class Healer(Handler):
         self.sink.add_unchecked(what)
 
     def conclude(self) -> None:
-        self._record(self._think(self._training.conclude))
+        findings = []
+        with self._analysing():
+            findings = self._training.conclude()
+        self._record(findings)
 
-    def _think(self, thought: Callable[[], Iterable[T]]) -> list[T]:
-        """Run our own analysis. A bug in it is reported as ours, and never reaches the program."""
+    @contextmanager
+    def _analysing(self) -> Iterator[None]:
+        """A bug in our own analysis is reported as ours, and never reaches the program."""
         try:
             with self._watch.handled_by(Handler()):
-                return list(thought())
+                yield
         except Exception:
             self.sink.add_failure(traceback.format_exc())
-            return []
+
+    def _faults_to_heal(self, call: Call, error: Exception) -> list[Fault]:
+        if self._thread.depth < _MOST_FAULTS_IN_A_CALL:
+            with self._analysing():
+                faults = list(triage(call, error, self._watch.registry))
+                if not faults or (line := fallback_line(error)) is None:
+                    return faults
+                self.unchecked(f"a refusal that the program catches itself, at {brief(line)}")
+        return []
 
     def _findings(self, fault: Fault, error: Exception | None = None) -> list[Finding]:
-        raised = error and f"{type(error).__name__}: {error}".strip()
-        return [
-            replace(f, error=raised) for f in self._think(lambda: self._diagnoser.findings(fault))
-        ]
+        raised = None if error is None else f"{type(error).__name__}: {error}".strip()
+        with self._analysing():
+            return [replace(finding, error=raised) for finding in self._diagnoser.findings(fault)]
+        return []
 
     def _repair(self, fault: Fault) -> Any:
         is_trial = fault.symptom is Symptom.NO_KERNEL or not fault.curable

@@ -6,8 +6,9 @@ from typing import Any
 
 from samedevice.diagnosis.diagnose import Diagnoser
 from samedevice.faults.placement import misplaced
-from samedevice.faults.records import Symptom
+from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.triage import triage
+from samedevice.repair.cures import try_on_copies
 from samedevice.report.text import as_note
 from samedevice.watch.calls import Call, rows_of
 from samedevice.watch.mode import Watch
@@ -22,10 +23,18 @@ class Strict(Handler):
     def refused(self, call: Call, error: Exception) -> Any:
         # The program's own error matters more than a note that we fail to write.
         with suppress(Exception), self._watch.handled_by(Handler()):
-            fault = next(triage(call, error, self._watch.registry), None)
+            fault = next(filter(self._is_proven, triage(call, error, self._watch.registry)), None)
             if fault is not None and fault.symptom is Symptom.MIXED_LISTS:
                 faults = (misplaced(replace(call, args=row)) for row in rows_of(call.args))
                 fault = next(filter(None, faults))
             for finding in self._diagnoser.findings(fault) if fault else ():
                 error.add_note(as_note(finding))
         raise error
+
+    def _is_proven(self, fault: Fault) -> bool:
+        if not fault.is_a_guess:
+            return True
+        with suppress(Exception):
+            try_on_copies(fault, self._watch.device)
+            return True
+        return False

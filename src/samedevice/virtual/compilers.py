@@ -6,7 +6,7 @@ import torch
 
 from samedevice.compat import seams
 from samedevice.compat.modes import suspended
-from samedevice.compat.scripting import python_source_of
+from samedevice.compat.scripting import is_tracing, python_source_of
 from samedevice.virtual.machine import Machine
 from samedevice.virtual.operators import Judge
 from samedevice.virtual.tags import seen
@@ -17,7 +17,7 @@ def simulate_compilers(machine: Machine) -> None:
     watch = machine.watch
 
     def run_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not watch.is_on or torch.jit.is_tracing():
+        if not watch.is_on or is_tracing():
             return original(script, *args, **kwargs)
         if source := python_source_of(script):
             return source(*args, **kwargs)

@@ -41,7 +41,7 @@ _PLAIN_VALUES = frozenset(
     }
 )
 
-_CUDA_ONLY = re.compile(r"arguments from the 'CPU' backend.*\bCUDA\b|registered for cpu", re.DOTALL)
+_CUDA_ONLY = re.compile(r"arguments from the 'CPU' backend|registered for cpu")
 
 
 class _NeedsCareError(Exception):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samedevice.compat import seams
+from samedevice.compat.patches import Seam
 from samedevice.virtual.machine import Machine, NotSimulatedError
 
 # These would measure hardware, or need it.
@@ -137,8 +138,8 @@ def simulate_facade(machine: Machine) -> None:
         patches.replace(torch.cuda.nvtx, name, _nothing)
     for name in _NOT_SIMULATED.split():
         target = getattr(torch.cuda, name)
-        seam = (target, "__new__") if isinstance(target, type) else (torch.cuda, name)
-        patches.replace(*seam, _refusal(f"torch.cuda.{name}"))
+        door = Seam(target, "__new__") if isinstance(target, type) else Seam(torch.cuda, name)
+        patches.replace(*door, _refusal(f"torch.cuda.{name}"))
     # Whatever else needs the driver, from Python or from C++, comes through here.
     patches.replace(*seams.CUDA_INIT, _refusal("This use of the CUDA driver"))
 

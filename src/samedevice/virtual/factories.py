@@ -161,8 +161,8 @@ def _check_arguments(call: Call, place: Place) -> None:
     for out in tensors_in([call.kwargs.get("out")]):
         if (found := seen(out).place.device.type) != wanted:
             raise RuntimeError(messages.OUT_ELSEWHERE.format(wanted=wanted, found=found))
-    if call.kwargs.get("copy") is False and call.tensors:
-        if (found := seen(call.tensors[0]).place.device.type) != wanted:
+    for source in call.tensors[:1] if call.kwargs.get("copy") is False else ():
+        if (found := seen(source).place.device.type) != wanted:
             raise ValueError(messages.CANNOT_ALIAS.format(wanted=wanted, found=found))
     if call.name.startswith("sparse_") and call.kwargs.get("device") is None:
         names = ["indices"] * (len(call.tensors) - 1) + ["values"]

@@ -23,7 +23,7 @@ from samedevice.watch.stack import note_backward_call
 
 
 def hand_to_engine(gradient: Tensor, device: torch.device, source: Any, refusal: str) -> Tensor:
-    """`gradient`, which `source` (None for the caller of backward) gave for a tensor on `device`."""
+    """`gradient`, which `source` (None: the caller of backward) gave for `device`."""
     if gradient.device != device:
         raise RuntimeError(refusal)
     return gradient
@@ -153,6 +153,6 @@ def observe_gradients(watch: Watch) -> None:
     def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
         return gradients.apply(original, function, *args, **kwargs)
 
-    watch.patches.set(Function, "apply", classmethod(apply))  # type: ignore[arg-type]
+    watch.patches.set(Function, "apply", classmethod(apply))
     for seam in seams.USER_BACKWARDS:
         watch.patches.wrap(*seam, gradients.user_backward)

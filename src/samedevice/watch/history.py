@@ -79,7 +79,7 @@ _lenders: "weakref.WeakValueDictionary[int, Event]" = weakref.WeakValueDictionar
 
 
 def lender_of(device: object) -> Event | None:
-    """For `device=x.device`: the event that placed `x`, which is to blame if the device is wrong."""
+    """For `device=x.device`: the event that placed `x`, and so is to blame for the device."""
     event = _lenders.get(id(device))
     return event if event is not None and event._device is device else None
 

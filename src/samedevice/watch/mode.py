@@ -101,10 +101,12 @@ class Watch(TorchFunctionMode):
         if getattr(error, _HANDLED, False):
             raise error
         try:
-            return self.handler.refused(call, error)
+            result = self.handler.refused(call, error)
         except Exception as final:
             setattr(final, _HANDLED, True)
             raise
+        error.__traceback__ = None  # its frames refer to it, and would keep the tensors alive
+        return result
 
     @property
     def handler(self) -> Handler:

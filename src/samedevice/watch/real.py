@@ -31,7 +31,7 @@ _TRANSFERS = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as}
 
 
 class RealDevices:
-    """With `follow_results`, every result gets a history. Without, only new and moved tensors do."""
+    """With `follow_results` every result gets a history, else only new and moved tensors."""
 
     def __init__(self, follow_results: bool) -> None:
         self._follow_results = follow_results
@@ -49,7 +49,7 @@ class RealDevices:
             return self._listwise
         if not self._follow_results or is_metadata(func):
             return None
-        return self._lend_device if func == Tensor.device.__get__ else self._compute  # type: ignore[attr-defined]
+        return self._lend_device if func == Tensor.device.__get__ else self._compute
 
     def place_of(self, device: torch.device) -> Place:
         if device not in self._places:

@@ -63,10 +63,11 @@ def capture() -> Stack:
 
 
 def live_frames() -> Iterator[FrameType]:
-    """Every frame of this thread, innermost first."""
+    """This thread's frames, innermost first. Not ours, which would then refer to themselves."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not launch.outermost:
-        yield frame
+        if not frame.f_code.co_filename.startswith(OWN_FOLDER):
+            yield frame
         frame = frame.f_back
 
 

@@ -6,15 +6,17 @@ from torch.overrides import handle_torch_function
 
 from samedevice.watch.stack import OWN_FOLDER
 
+_HAND_OVER = handle_torch_function.__code__
+
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        if not code.co_filename.startswith(OWN_FOLDER):
+        if [entry.tb_frame.f_code for entry in kept[-2:]] == [code, _HAND_OVER]:
+            del kept[-2:]  # the function handed itself to our mode, and here it runs for real
+        if not code.co_filename.startswith(OWN_FOLDER) and code.co_name != "redispatch_function":
             kept.append(traceback)
-        elif kept and kept[-1].tb_frame.f_code is handle_torch_function.__code__:
-            del kept[-2:]  # the hand-over to our mode, and the function that comes up again
         traceback = traceback.tb_next
     result = None
     for entry in reversed(kept):

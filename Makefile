@@ -1,0 +1,57 @@
+PYTHON ?= python3
+CPU := .venv/bin
+CUDA := .venv-cuda/bin
+NULLRT := build/nullrt/libcuda.so.1
+# The CUDA wheel's own host code on two devices that compute nothing.
+ORACLE := PYTHONPATH=tools PYTORCH_NO_CUDA_MEMORY_CACHING=1 LD_PRELOAD=$(abspath $(NULLRT)) $(CUDA)/python
+
+.PHONY: demo test lint test-cuda test-gpu sweep rules bench
+
+demo: .venv/ready
+	$(CPU)/samedevice check examples/train.py; test $$? -eq 1
+	$(CPU)/samedevice run --virtual-gpus 1 examples/train.py
+
+test: .venv/ready
+	$(CPU)/pytest -q -n auto -m "not cuda and not nullrt and not gpu"
+
+lint: .venv/ready
+	$(CPU)/ruff check
+	$(CPU)/ruff format --check
+	$(CPU)/mypy
+	$(CPU)/lint-imports
+
+test-cuda: $(NULLRT)
+	$(CUDA)/pytest -q -n auto -m "not cuda and not nullrt and not gpu"
+	$(ORACLE) -m pytest -q -m "cuda or nullrt"
+	$(ORACLE) -m oracle.compare_rules --sample 40
+	PYTHONPATH=tools $(CUDA)/python -m oracle.compare_values --sample 80
+
+# With whatever torch $(PYTHON) has. Run `$(PYTHON) -m pip install -e '.[test]'` first.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('no GPU was found')"
+	PYTHONPATH=src $(PYTHON) -m pytest -q -m "cuda or gpu"
+
+sweep: $(NULLRT)
+	$(ORACLE) -m oracle.compare_rules
+	PYTHONPATH=tools $(CUDA)/python -m oracle.compare_values
+
+rules: $(NULLRT)
+	$(ORACLE) -m oracle.make_rules
+
+bench: .venv/ready
+	$(CPU)/pip install -q accelerate==1.16.0
+	$(CPU)/python benchmarks/healing.py
+	$(CPU)/python benchmarks/move.py
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(CPU)/pip install -q torch==2.13.0 -e '.[test,lint]'
+	touch $@
+
+.venv-cuda/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	$(CUDA)/pip install -q torch==2.14.1 torchvision==0.29.1 -e '.[test]'
+	touch $@
+
+$(NULLRT): .venv-cuda/ready tools/nullrt/build.sh tools/nullrt/null_runtime.c
+	tools/nullrt/build.sh "$$($(CUDA)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" $(@D)
