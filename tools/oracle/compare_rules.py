@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 def placement_trials(form: str, sample: Sample) -> Iterator[Trial]:
     for position, tensor in enumerate(sample.tensors if len(sample.tensors) > 1 else ()):
         moves = [("on the CPU", tensor, CPU), ("on another GPU", tensor, OTHER_GPU)]
-        if tensor.dim() and tensor.layout == torch.strided:
+        if tensor.dim() and tensor.numel() and tensor.layout == torch.strided:
             moves.append(("0-dim on the CPU", tensor.flatten()[0], CPU))
         for title, given, device in moves:
             control = sample.replacing(position, given)

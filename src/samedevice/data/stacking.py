@@ -22,7 +22,11 @@ def survives_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
         return False
     for floats, other in ((tensor, dtype), (cast, tensor.dtype)):
         # A value out of an integer's range can come back by chance.
-        if floats.is_floating_point() and other not in _WITHOUT_IINFO and not other.is_floating_point:
+        if (
+            floats.is_floating_point()
+            and other not in _WITHOUT_IINFO
+            and not other.is_floating_point
+        ):
             limits, wide = torch.iinfo(other), floats.double()
             return bool(((wide >= limits.min) & (wide < float(limits.max + 1))).all())
     if dtype.is_complex or tensor.dtype.is_signed == dtype.is_signed:

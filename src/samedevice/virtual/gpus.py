@@ -23,7 +23,7 @@ from samedevice.virtual.transfers import DEVICE_PARSERS, Transfers, device_from_
 from samedevice.watch.calls import Runner
 from samedevice.watch.constructors import SET_STORAGE, legacy_construct
 from samedevice.watch.generators import construct_generator
-from samedevice.watch.history import HOST, UNSURE, History, Place, history_of
+from samedevice.watch.history import HOST, UNSURE, History, Place, history_of, is_placed
 from samedevice.watch.metadata import is_metadata
 from samedevice.watch.mode import Watch
 
@@ -79,6 +79,9 @@ class VirtualGpus:
 
     def place_of(self, device: torch.device) -> Place:
         return self.machine.gpus[device.index] if device.type == "cuda" else HOST
+
+    def can_tell(self, tensor: Tensor) -> bool:
+        return is_placed(tensor)
 
     def receive(self, tensor: Tensor, like: History) -> Tensor:
         own = history_of(tensor)

@@ -17,7 +17,7 @@ from torch.autograd import Function
 from samedevice.compat import seams
 from samedevice.compat.tensors import backward_class
 from samedevice.watch.calls import tensors_in
-from samedevice.watch.history import History, history_of, is_placed
+from samedevice.watch.history import History, history_of
 from samedevice.watch.mode import Watch
 from samedevice.watch.stack import note_backward_call
 
@@ -47,7 +47,7 @@ class _Gradients:
     def _validate(self, gradient: Any, device: Any, index: int, function: Any = None) -> Any:
         if not isinstance(gradient, Tensor) or device is None or not gradient.dim():
             return gradient  # the engine moves a 0-dim gradient by itself
-        if not is_placed(gradient) or gradient.device == device:
+        if not self._watch.device.can_tell(gradient) or gradient.device == device:
             return gradient
         refusal = (
             f"invalid gradient at index {index} - expected device {device}"
@@ -97,7 +97,8 @@ class _Gradients:
             result = hook(given)
             if result is None:
                 return None if given is gradient else given  # the hook may have written to it
-            if not (isinstance(result, Tensor) and is_placed(result) and is_placed(given)):
+            can_tell = self._watch.device.can_tell
+            if not (isinstance(result, Tensor) and can_tell(result) and can_tell(given)):
                 return result
             if result.device.type == given.device.type:
                 return result

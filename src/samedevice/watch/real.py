@@ -56,6 +56,9 @@ class RealDevices:
             self._places[device] = Place(device)
         return self._places[device]
 
+    def can_tell(self, tensor: Tensor) -> bool:
+        return True
+
     def receive(self, tensor: Tensor, like: History) -> Tensor:
         if history_of(tensor) is None:
             holder_of(tensor).history = like

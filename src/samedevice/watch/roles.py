@@ -22,6 +22,9 @@ class Device(Protocol):
 
     def place_of(self, device: torch.device) -> Place: ...
 
+    def can_tell(self, tensor: Tensor) -> bool:
+        """Whether the tensor's `.device` is known, and not a guess."""
+
     def receive(self, tensor: Tensor, like: History) -> Tensor:
         """Take in a tensor that C++ made out of our sight, on the device of `like`."""
 
