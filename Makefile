@@ -53,5 +53,5 @@ bench: .venv/ready
 	$(CUDA)/pip install -q torch==2.14.1 torchvision==0.29.1 -e '.[test]'
 	touch $@
 
-$(NULLRT): .venv-cuda/ready tools/nullrt/build.sh tools/nullrt/null_runtime.c
+$(NULLRT): .venv-cuda/ready $(wildcard tools/nullrt/*.*)
 	tools/nullrt/build.sh "$$($(CUDA)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" $(@D)

@@ -25,7 +25,9 @@ from oracle.sweep import Result, chosen, first_line, show, sweep
 from samedevice import virtual_gpus
 
 NEEDED = 0.995
-ABOUT_DTYPES = re.compile(r"not implemented for|Could not run|support|type|autocast|Half|BFloat16")
+A_REFUSAL = re.compile(
+    r"not implemented for|Could not run|support|type|autocast|Half|BFloat16|on cpu"
+)
 
 
 class Trial(NamedTuple):
@@ -80,7 +82,7 @@ def oracle_failure(trial: Trial, real: Any) -> Exception | None:
     if trial.is_placement:
         together = trial.control.on(GPU).attempt()
         real = together if isinstance(together, Exception) else None
-    return None if real is None or ABOUT_DTYPES.search(str(real)) else real
+    return None if real is None or A_REFUSAL.search(str(real)) else real
 
 
 def compare(name: str) -> Iterator[Result]:

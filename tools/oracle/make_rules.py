@@ -72,7 +72,7 @@ class Functions(TorchFunctionMode):
         try:
             return func(*args, **(kwargs or {}))
         except Exception:
-            self.failed = func.__name__.partition(".")[0].removesuffix("_")
+            self.failed = family(func.__name__)
             raise
 
 
@@ -143,23 +143,29 @@ def kernel_gaps(name: str) -> Iterator[tuple[Any, ...]]:
             host, gpu = sample.on(CPU), sample.on(GPU)
             with Functions() as on_host:
                 host_result = host.attempt()
-            with Functions() as on_gpu:
+            with Functions() as on_gpu, Operators() as operators:
                 gpu_result = gpu.attempt()
-            if lacks_kernel(gpu_result):
-                if isinstance(host_result, Exception):
-                    yield "neither", on_gpu.failed, dtype_name(dtype)
-                    continue
-                with Operators() as operators:
-                    gpu.attempt()
-                last = operators.calls[-1]
-                if NOT_ABOUT_DTYPES.search(last.function.__name__):
-                    continue
+            reached = [
+                (family(call.function.__name__), dtype_name(call.tensors[0].dtype))
+                for call in operators.calls
+                if call.tensors and call.tensors[0].is_cuda
+            ]
+            if not isinstance(gpu_result, Exception):
+                yield from (("cuda_ran", *kernel) for kernel in set(reached))
+                if lacks_kernel(host_result):
+                    yield "cuda_only", on_host.failed, dtype_name(dtype)
+            elif lacks_kernel(gpu_result) and isinstance(host_result, Exception):
+                yield "neither", on_gpu.failed, dtype_name(dtype)
+            elif lacks_kernel(gpu_result) and reached:
+                operator, refused = reached[-1]
                 text = str(gpu_result).partition(" This could be")[0]
-                error = f"{type(gpu_result).__name__}: {text}"
-                refused = dtype_name(last.tensors[0].dtype)
-                yield "cpu_only", on_gpu.failed, refused, last.function.__name__, error
-            elif lacks_kernel(host_result) and not isinstance(gpu_result, Exception):
-                yield "cuda_only", on_host.failed, dtype_name(dtype)
+                if not NOT_ABOUT_DTYPES.search(operator):
+                    error = f"{type(gpu_result).__name__}: {text}"
+                    yield "cpu_only", on_gpu.failed, refused, operator, error
+
+
+def family(name: str) -> str:
+    return name.partition(".")[0].removesuffix("_")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -186,14 +192,18 @@ def dtype_tables(rows: dict[str, list[tuple[Any, ...]]]) -> dict[str, Any]:
         names = {row[0] for row in found if row[0]}
         return {name: sorted({row[1] for row in found if row[0] == name}) for name in names}
 
+    # Where it depends on the other arguments, leave the answer to the CPU.
+    ran, neither = set(rows["cuda_ran"]), set(rows["neither"])
+    cpu_only = [row for row in rows["cpu_only"] if (row[2], row[1]) not in ran]
+    cuda_only = [row for row in rows["cuda_only"] if row not in neither]
     kernels: dict[str, Any] = defaultdict(dict)
-    for _, dtype, operator, error in sorted(rows["cpu_only"]):
-        kernels[operator.partition(".")[0].removesuffix("_")][dtype] = error
+    for _, dtype, operator, error in sorted(cpu_only):
+        kernels[operator][dtype] = error
     halves = [row for row in rows["neither"] if row[1] in ("float16", "bfloat16")]
     return {
         "cuda_lacks": kernels,
-        "may_reach_a_lack": by_function(rows["cpu_only"]),
-        "only_cuda_has": by_function(rows["cuda_only"]),
+        "may_reach_a_lack": by_function(cpu_only),
+        "only_cuda_has": by_function(cuda_only),
         "neither_has": by_function(halves),
     }
 

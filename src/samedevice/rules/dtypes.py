@@ -38,7 +38,8 @@ def cuda_has_kernel(function: str, dtype: str) -> bool:
     if dtype in table["only_cuda_has"].get(name, ()):
         return True
     # Which half-precision kernels the CPU has depends on the processor, so no table is complete.
-    return dtype in HALVES and dtype not in table["neither_has"].get(name, ())
+    lacking = (*table["neither_has"].get(name, ()), *suspect_dtypes(function))
+    return dtype in HALVES and dtype not in lacking
 
 
 def autocast_policies() -> dict[str, str]:

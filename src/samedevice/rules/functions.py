@@ -108,6 +108,25 @@ def _first_together(count: int | None, message: str) -> Rule:
     return rule
 
 
+def _out_beside_input(name: str) -> Rule:
+    """These end in a copy to `out`, which would take any device had they not checked first."""
+
+    def rule(*args: Any, out: Any = None, **kwargs: Any) -> None:
+        given = next(_tensors((args, *kwargs.values())))
+        for result in _tensors(out):
+            if result.device != given.device:
+                raise RuntimeError(
+                    f"{name}: Expected result and input tensors to be on the same device, but got"
+                    f" result on {result.device} and input on {given.device}"
+                )
+
+    return rule
+
+
+_CHECK_OUT = (
+    "diff tensordot special_ndtr nuclear_norm linalg_cond linalg_norm linalg_matrix_norm"
+    " linalg_matrix_power linalg_matrix_rank linalg_tensorinv linalg_tensorsolve linalg_vecdot"
+)
 _FOLLOWERS = (
     "view_as expand_as reshape_as resize_as_ broadcast_tensors is_same_size is_set_to result_type"
     " atleast_1d atleast_2d atleast_3d copy_ data= pad_sequence ctc_loss _ctc_loss"
@@ -126,6 +145,10 @@ RULES: dict[str, Rule] = {
     **HOST_ARGUMENT_RULES,
     **dict.fromkeys(_FOLLOWERS.split(), _follow_first),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
+    **{name: _out_beside_input(name.replace("linalg_", "linalg.")) for name in _CHECK_OUT.split()},
+    "inner": _first_together(
+        2, "Expected tensor to have {} DeviceType, but got tensor with {} DeviceType"
+    ),
     "__getitem__": _get_item,
     "__setitem__": _set_item,
     "meshgrid": _first_together(None, "meshgrid expects all tensors to have the same device"),

@@ -39,7 +39,8 @@ def run_widened(call: Call, narrow: torch.dtype) -> Any:
         back[torch.complex64] = torch.complex32
 
     def widen(tensor: Tensor) -> Tensor:
-        return tensor.to(wide) if tensor.dtype is narrow else tensor
+        is_index = narrow is torch.int64 and tensor is not call.tensors[0]
+        return tensor.to(wide) if tensor.dtype is narrow and not is_index else tensor
 
     widened = call.with_tensors(widen)
     result = widened.run()
