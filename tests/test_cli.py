@@ -144,7 +144,7 @@ def test_findings_in_workers_come_home(write, method):
         class Rows(torch.utils.data.Dataset):
             __len__ = lambda self: 4
             def __getitem__(self, index):
-                return torch.tensor([300 * (index % 2)], dtype=torch.int16 if index % 2 else torch.uint8)
+                return torch.tensor([300]).short() if index % 2 else torch.tensor([0]).byte()
         if __name__ == "__main__":
             loader = torch.utils.data.DataLoader(
                 Rows(), batch_size=2, num_workers=1, multiprocessing_context="{method}")

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 import warnings
@@ -158,8 +159,63 @@ def test_check_takes_a_healed_model_for_fixed():
     with samedevice.check() as report:
         samedevice.heal(Flow().cuda()).sample(1)
     assert report.findings == []
+    assert "samedevice.heal" in report.unchecked[0]
 
 
 def test_only_modules_are_taken():
     with pytest.raises(TypeError, match=r"not a function.*healing"):
         samedevice.heal(lambda x: x)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_transformer_inference_keeps_its_values():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 8)
+    padding, before = torch.tensor([[0, 0, 0], [0, 1, 1]]).bool(), vars(torch.overrides).copy()
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        assert torch.equal(samedevice.heal(model)(x, src_key_padding_mask=padding), expected)
+    assert vars(torch.overrides) == before
+
+
+def test_other_kinds_of_method_are_healed(gpus):
+    class Odd(nn.Linear):
+        shifted = staticmethod(lambda x: x + torch.ones(1))
+        cached = functools.cached_property(lambda self: self.bias + torch.ones(1))
+
+        def __getitem__(self, row):
+            return self.weight[row] + torch.ones(1)
+
+    model = samedevice.heal(Odd(1, 1).cuda())
+    assert all(result.is_cuda for result in (model.shifted(model.bias), model.cached, model[0]))
+
+
+def test_the_subclass_does_not_show_to_the_models_own_code():
+    registry = []
+
+    class Base(nn.Linear):
+        def __init_subclass__(cls, name):
+            registry.append(name)
+
+    class Net(Base, name="net"):
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    assert samedevice.heal(Net(2, 3))(torch.ones(2)).shape == (3,)
+    assert registry == ["net"]
+
+
+def test_healing_another_model_repeats_no_warning(gpus):
+    first, x = samedevice.heal(Shift(4, 4).cuda()), torch.ones(4).cuda()
+    first(x)
+    samedevice.heal(Flow())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert first(x).is_cuda
+
+
+@pytest.mark.parametrize("heal_first", [True, False])
+def test_it_works_with_compile(gpus, heal_first):
+    steps = [samedevice.heal, functools.partial(torch.compile, backend="eager")]
+    first, second = steps if heal_first else reversed(steps)
+    assert second(first(Shift(4, 4).cuda()))(torch.ones(4).cuda()).is_cuda

@@ -52,6 +52,58 @@ def test_a_list_operation_updates_each_position_once(report):
     assert sum(finding.count for finding in report.findings) == 2
 
 
+def test_a_list_operation_that_failed_half_way_is_not_run_again(report):
+    averages = [torch.zeros(1), torch.zeros(1)]
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch._foreach_lerp_(averages, [torch.ones(1), torch.ones(1).bfloat16()], 0.5)
+    assert averages[0].item() == 0.5
+
+
+def test_targets_and_lists_given_by_keyword_are_written(report):
+    x, pair = torch.zeros(2), [torch.zeros(1), torch.zeros(1)]
+    assert torch.clamp_(input=x, min=gpu(1, 2)) is x
+    torch._foreach_add_(pair, other=[gpu(3), torch.ones(1)])
+    assert [x.tolist(), *(part.tolist() for part in pair)] == [[1, 2], [3], [1]]
+
+
+def test_running_statistics_survive_a_cast():
+    mean, variance = torch.from_numpy(np.zeros(1)), torch.ones(1)
+    with samedevice.healing():
+        F.batch_norm(torch.tensor([[1.0], [3.0]]), mean, variance, training=True, momentum=0.5)
+    assert mean.tolist() == [1]
+
+
+def test_an_observer_on_the_host_keeps_its_state():
+    observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    with samedevice.check():
+        observer(gpu(0, 4))
+    assert observer.activation_post_process.max_val.item() == 4
+
+
+def test_a_float64_model_keeps_its_precision(report):
+    weight = nn.Linear(2, 2).double().weight
+    results = torch.ones(2) @ weight.T, F.linear(torch.ones(2), weight * 2)
+    assert [result.dtype for result in results] == [torch.float64] * 2
+
+
+def test_an_integer_attention_mask_still_masks(report):
+    ones, mask = torch.ones(1, 2, 1), torch.tensor([[1, 0]])
+    values = torch.tensor([[[1.0], [5.0]]])
+    assert F.scaled_dot_product_attention(ones, ones, values, mask).flatten().tolist() == [1, 1]
+
+
+def test_a_sparse_table_on_the_host_gets_its_gradient(report):
+    table = nn.Embedding(3, 1, sparse=True)
+    table(torch.tensor([2]).cuda()).backward(gpu(7)[None])
+    assert table.weight.grad.to_dense().flatten().tolist() == [0, 0, 7]
+
+
+def test_a_host_target_can_still_be_written_through_numpy(report):
+    total = torch.zeros(2).add_(gpu(1, 2))
+    total.numpy()[0] = 9
+    assert (total.tolist(), len(report.findings)) == ([9, 2], 1)
+
+
 def test_a_list_operation_returns_each_result_on_its_own_device(report):
     results = torch._foreach_mul([torch.ones(2), gpu(1, 1)], [torch.ones(2), torch.ones(2)])
     assert [result.device.type for result in results] == ["cpu", "cuda"]
@@ -86,7 +138,7 @@ def test_wrong_gradients_of_functions_hooks_and_seeds_go_home(report):
     y.register_hook(lambda gradient: gradient.cpu() + 1)
     y.backward(torch.tensor([1.0, 2.0]))
     assert (x.grad.is_cuda, x.grad.tolist()) == (True, [4, 6])
-    assert [finding.site.path for finding in report.findings] == [__file__] * 3
+    assert [(f.site.path, f.count) for f in report.findings] == [(__file__, 1)] * 3
 
 
 def test_a_host_table_is_indexed_on_the_host(report):
@@ -154,13 +206,13 @@ def first(report):
 
 
 # The null runtime has no NCCL, and a child cannot use CUDA that this process has started.
-ON_CUDA = [name for name in FAULTY if "worker" not in name]
+ON_CUDA = [name for name in FAULTY if "worker" not in name and "parallel" not in name]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ON_CUDA)
 def test_cuda_gives_the_first_finding_of_the_virtual_gpu(name):
-    if torch.cuda.device_count() != 2 and name.endswith("_gpu"):
+    if torch.cuda.device_count() != 2 and "_gpu" in name:
         pytest.skip("needs exactly two GPUs")
     virtual, _ = FAULTY[name].check(virtual_gpus=2)
     real, result = FAULTY[name].check(real=True)

@@ -32,6 +32,7 @@ def test_a_finding_shows_the_failure_the_origin_and_the_edit():
         ("discarded_move", "+ x = x.cuda()"),
         ("parameter_lost_silently", "+         self.gain = nn.Parameter(torch.ones(4))  #"),
         ("distribution_attribute", "holds `model.prior.loc`"),
+        ("two_strays_in_one_expression", "tensors at two_strays_in_one_expression.py:7;"),
         ("head_replaced", "`model[1]` is on cpu"),
         ("arrays_wrap_in_a_worker", '`["labels"]` of sample 1 in int16, the rest in uint8'),
         ("float64_input", "is float64, but `linear` needs float32"),

@@ -77,6 +77,16 @@ def side_stream():
     return x
 
 
+def adopted_list():
+    model = nn.Module()
+    model.rows = [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))]
+    return torch.stack(samedevice.adopt(model, "cuda").rows) * gpu(2)
+
+
+def traced():
+    return torch.jit.trace(lambda x: x + 1, gpu(2))(gpu(2))
+
+
 def safetensors_file():
     from safetensors.torch import load, save
 
@@ -92,6 +102,8 @@ def safetensors_file():
         default_device,
         sparse_gradient,
         side_stream,
+        adopted_list,
+        pytest.param(traced, marks=scripts),
         safetensors_file,
         lambda: torch.nested.nested_tensor([gpu(2, 3), gpu(4, 3)], layout=torch.jagged) * 2,
         lambda: torch.nested.nested_tensor([gpu(2, 3), gpu(4, 3)]).to_padded_tensor(0),

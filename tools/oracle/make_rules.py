@@ -83,12 +83,13 @@ def argument_names(call: Sample) -> list[str]:
     return [name for name, value in given for _ in tensors_in(value)]
 
 
-def wording(error: Exception, operator: str, odd: str, main: str) -> str:
+def wording(error: Exception, operator: str, in_list: bool, odd: str, main: str) -> str:
     """The shared check that raised, or else the message as a template."""
     text = str(error).splitlines()[0].strip()
     wrapper = re.search(r"when checking argument in method (\w+)", text)
-    if wrapper and operator.partition(".")[0].strip("_") in wrapper[1]:
-        return wrapper[1]  # its own generated check, and not that of an operator that it calls
+    # The check of an operator that it calls names other arguments. Keep that text as it is.
+    if wrapper and (in_list or f"_{family(operator)}" in wrapper[1]):
+        return wrapper[1]
     if text.startswith("Could not run"):  # the mix led it to a kernel of the wrong backend
         return ""
     if "found at least two devices" in text:
@@ -101,7 +102,7 @@ def perturbed(call: Sample, seen: set[Any]) -> Iterator[tuple[Any, ...]]:
     """What becomes of one ATen call when each of its tensors in turn is elsewhere."""
     operator = call.function.__name__
     for position, name in enumerate(argument_names(call)):
-        tensor = call.tensors[position].cpu()
+        tensor, in_list = call.tensors[position].cpu(), argument_names(call).count(name) > 1
         for situation, (odd, main, scalar) in SITUATIONS.items():
             key = (operator, name, situation, tuple(min(t.dim(), 1) for t in call.tensors))
             if key in seen or not tensor.numel() or not (scalar or tensor.dim()):
@@ -113,7 +114,13 @@ def perturbed(call: Sample, seen: set[Any]) -> Iterator[tuple[Any, ...]]:
             seen.add(key)
             result = control.replacing(position, given.to(odd, copy=True)).attempt()
             if isinstance(result, Exception):
-                yield "placement", operator, name, situation, wording(result, operator, odd, main)
+                yield (
+                    "placement",
+                    operator,
+                    name,
+                    situation,
+                    wording(result, operator, in_list, odd, main),
+                )
             elif main == GPU or tensors_in(result):  # a plain value does not show where it ran
                 stays = all(str(out.device) == main for out in tensors_in(result)[:1])
                 yield "placement", operator, name, situation, stays

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import overrides
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._pytree import tree_leaves
 
 from samedevice.compat.tensors import c_methods
 
@@ -66,14 +67,23 @@ def can_enter(func: Any) -> bool:
     return _redispatch is not None or _without_override_check(func) is not None
 
 
+def call_overrides(func: Any, kinds: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Offer a call to the `__torch_function__` of its arguments' types, as torch would next."""
+    for kind in kinds:
+        if kind is not torch.Tensor:
+            override = kind.__torch_function__
+            if not hasattr(override, "__self__"):  # the old form, a plain method
+                [operand, *_] = (v for v in tree_leaves((args, kwargs)) if type(v) is kind)
+                override = operand.__torch_function__
+            if (result := override(func, kinds, args, kwargs)) is not NotImplemented:
+                return result
+    return NotImplemented
+
+
 def enter(func: Any, kinds: tuple[type, ...], args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a Python-level function past the check that handed it to a mode."""
-    if kinds and kinds != (torch.Tensor,):
-        for operand in overrides._get_overloaded_args([*args, *kwargs.values()]):
-            if type(operand) is not torch.Tensor:
-                result = operand.__torch_function__(func, kinds, args, kwargs)
-                if result is not NotImplemented:
-                    return result
+    if (result := call_overrides(func, kinds, args, kwargs)) is not NotImplemented:
+        return result
     if _redispatch is not None:
         return _redispatch(func, kinds, args, kwargs)
     return _without_override_check(func)(*args, **kwargs)

@@ -32,3 +32,8 @@ def script_as(replacement: Any, original: Any, patches: Patches) -> None:
 
 def dynamo_is_loaded() -> bool:
     return hasattr(sys.modules.get("torch._dynamo"), "set_stance")
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but loads Dynamo only when it is called."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """A tensor's storage, which is where we keep what we know about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,6 +43,11 @@ def dtype_of(tensor: Tensor) -> torch.dtype:
         return tensor.dtype
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """What `tensor` is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def untyped(storage: Any) -> torch.UntypedStorage:
     plain: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
     return plain
@@ -64,3 +70,14 @@ def backward_class(function: type[torch.autograd.Function]) -> type:
 def legacy_type_names() -> list[str]:
     """`FloatTensor` and its kin."""
     return sorted(kind.__name__ for kind in torch._tensor_classes if kind.__module__ == "torch")
+
+
+def saved_loss_operands(outputs: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The input and target of each loss in the graph that backward has not yet passed."""
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += (parent for parent, _ in node.next_functions)
+            with suppress(AttributeError, RuntimeError):  # no loss, or freed already
+                yield node._saved_self, node._saved_target  # type: ignore[attr-defined]

@@ -26,7 +26,13 @@ def _misplaced(case: Case) -> Cause:
     is_table = case.fault.call.name == "__getitem__" and case.tensor is case.fault.call.args[0]
     meeting = f"is indexed by {other}" if is_table else f"meets {other} in {case.function}"
     headline = f"{case.subject} is on {case.tensor.device}, but {meeting}"
-    return replace(cause, headline=cause.headline or headline)
+    notes = ("if it is meant to stay on cpu, index it with `index.cpu()`",) if is_table else ()
+    return replace(cause, headline=cause.headline or headline, notes=cause.notes + notes)
+
+
+def _replica_source(case: Case) -> Cause:
+    needs = f"`DataParallel` needs the model on {case.fault.device}"
+    return replace(_misplaced(case), headline=f"{needs}, but it is on {case.tensor.device}")
 
 
 def _host_needed(case: Case) -> Cause:
@@ -37,13 +43,14 @@ def _host_needed(case: Case) -> Cause:
     origin, is_numpy = next(lines, case.scene.site), case.fault.call.name == "numpy"
     needs = "NumPy reads only host memory" if is_numpy else f"{case.function} needs it on cpu"
     edit = edits.host_copy_first(origin) if is_numpy else None
+    advice = "copy it with `.cpu()` first" if case.tensor.dim() else "take `.item()` first"
     placed = case.line()
     is_elsewhere = placed is not None and brief(placed) != brief(origin)
     return Cause(
         Rule.GPU_TENSOR_ON_HOST,
         origin,
         "",
-        Help(f"copy it with `.cpu()` first{', or take `.item()`' * (not case.tensor.dim())}", edit),
+        Help(advice, edit),
         notes=(f"its data went to the GPU at {brief(placed)}",) if placed and is_elsewhere else (),
         headline=f"{case.subject} is on {case.tensor.device}, but {needs}",
     )
@@ -69,10 +76,9 @@ def _generator(case: Case) -> Cause:
 def _gradient(case: Case) -> Cause:
     source, event = case.fault.call.args[2], case.event()
     name = getattr(source, "__qualname__", None)
-    inside = (
-        [line for line in locations(event.root.stack) if line.function == name] if event else []
-    )
-    origin = next(iter(inside), None) or return_line(source) or case.line()
+    stack = locations(event.root.stack) if event else []
+    inside = next((line for line in stack if line.function == name), None)
+    origin = inside or return_line(source) or case.line()
     giver = f"`{name}` returns" if name else "`backward` is given"
     return Cause(
         Rule.GRADIENT_ON_WRONG_DEVICE,
@@ -114,12 +120,10 @@ def _dtype(case: Case) -> Cause:
     found, wanted = dtype_name(case.tensor.dtype), dtype_name(case.fault.dtype)
     origin, event = case.line(dtype=True), case.event(dtype=True)
     from_python = event is not None and event.operation in ("from_numpy", "tensor", "as_tensor")
-    label = (
-        "NumPy and collated Python floats default to float64"
-        if from_python and found == "float64"
-        else ""
-    )
+    hint = "NumPy and collated Python floats default to float64"
     advice = f"cast it to {wanted} here"
+    if case.tensor.dtype in (torch.float16, torch.bfloat16) and not case.fault.curable:
+        advice += ", or keep numbers within `torch.finfo(x.dtype)`"
     if case.tensor.dtype is torch.uint8 and not case.fault.curable:
         advice += ", and scale it if the model expects values from 0 to 1"
     return Cause(
@@ -127,7 +131,7 @@ def _dtype(case: Case) -> Cause:
         origin,
         f"{found} came in here",
         Help(advice),
-        label,
+        hint if from_python and found == "float64" else "",
         headline=f"{case.subject} is {found}, but {case.function} needs {wanted}",
     )
 
@@ -180,6 +184,8 @@ def _saved_on_missing_gpu(case: Case) -> Cause:
 
 CAUSES: dict[Symptom, Callable[[Case], Cause]] = {
     Symptom.MISPLACED: _misplaced,
+    Symptom.REPLICA_SOURCE: _replica_source,
+    Symptom.DTYPE_IN_BACKWARD: _dtype,
     Symptom.HOST_NEEDED: _host_needed,
     Symptom.PINNED: loader_causes.pinned_sample,
     Symptom.GENERATOR: _generator,

@@ -1,6 +1,6 @@
 """Turns faults into findings, and remembers them so that a repeat costs little."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.stray_causes import StrayCauses
+from samedevice.diagnosis.wording import brief, listed
 from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
-from samedevice.findings.catalogue import Rule
+from samedevice.findings.catalogue import STRAY_TENSOR_RULES, Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Finding, Help, Label
 from samedevice.watch.history import history_of
@@ -38,12 +39,13 @@ class Diagnoser:
         if fault.symptom not in CAUSES:
             return []
         stack = capture()
+        words = tuple(value for value in fault.call.args if isinstance(value, str))
         found: dict[Hashable, Finding] = {}
         culprits: Sequence[Tensor | None] = fault.culprits
         for culprit in culprits or [None]:
-            key = (fault.symptom, fault.harmless, stack, _ancestry(culprit))
+            key = (fault.symptom, fault.harmless, stack, words, _ancestry(culprit))
             if key not in self._verdicts:
-                self._verdicts[key] = list(self._examine(fault, culprit))
+                self._verdicts[key] = self._examine(fault, culprit)
             for finding, caveat in self._verdicts[key]:
                 if not (finding.rule in _HOST_SIDE_RULES and follows_from_a_repair(fault)):
                     place = finding.origin or finding.site
@@ -51,40 +53,45 @@ class Diagnoser:
                     found.setdefault((finding.rule, place.path, place.line), finding)
         return list(found.values())
 
-    def _examine(self, fault: Fault, culprit: Tensor | None) -> Iterator[_Verdict]:
+    def _examine(self, fault: Fault, culprit: Tensor | None) -> list[_Verdict]:
         scene = Scene()
         for module in scene.running_modules:
             self._registry.add_older(module)
         name, labels = scene.operands(fault, culprit)
-        cause = CAUSES[fault.symptom](
-            Case(fault, scene, self._registry, culprit, name or "a tensor")
-        )
+        case = Case(fault, scene, self._registry, culprit, name or "a tensor")
+        cause = CAUSES[fault.symptom](case)
+        hidden: list[_Verdict] = []
+        if fault.symptom is Symptom.MISPLACED and cause.rule in STRAY_TENSOR_RULES:
+            cause, hidden = _with_companions(case, cause)
         finding = finding_of(cause, scene.stack or [scene.site], labels)
-        yield _Verdict(
-            replace(finding, severity="warning") if fault.harmless else finding, cause.caveat
-        )
-        if fault.symptom is Symptom.MISPLACED and cause.rule is Rule.CPU_TENSOR_IN_FORWARD:
-            assert culprit is not None
-            yield from self._hidden_behind(
-                culprit, cause, StrayCauses(scene, self._registry, fault.device)
-            )
+        if fault.harmless:
+            finding.severity = "warning"
+        return [_Verdict(finding, cause.caveat), *hidden]
 
-    def _hidden_behind(
-        self, culprit: Tensor, cause: Cause, causes: StrayCauses
-    ) -> Iterator[_Verdict]:
-        """Strays from other functions that met the culprit on the host, and fail next."""
-        history = history_of(culprit)
-        for made, mixing in history.placed.companions if history else ():
-            other = causes.of_event(made)
-            elsewhere = (
-                other.origin and cause.origin and other.origin.function != cause.origin.function
-            )
-            if other.rule is Rule.CPU_TENSOR_IN_FORWARD and elsewhere and mixing.stack:
-                headline = "a second cpu tensor is hidden behind one that must move to the GPU"
-                yield _Verdict(
-                    finding_of(replace(other, headline=headline), locations(mixing.stack)),
-                    other.caveat,
-                )
+
+def _with_companions(case: Case, cause: Cause) -> tuple[Cause, list[_Verdict]]:
+    """Other strays met the culprit on the host, and would fail once it alone had moved.
+
+    One from another method of the model is a finding of its own. The rest are a note, as moving
+    the result mends them all.
+    """
+    event, causes = case.event(), StrayCauses(case.scene, case.registry, case.fault.device)
+    hidden, lines = [], []
+    for made, mixing in event.companions if event else ():
+        other = causes.of_event(made)
+        first, second = cause.origin, other.origin
+        if first is None or second is None or not mixing.stack:
+            continue
+        both_in_model = other.rule is cause.rule is Rule.CPU_TENSOR_IN_FORWARD
+        if both_in_model and second.function != first.function:
+            other = replace(other, headline="a cpu tensor is hidden behind another that must move")
+            hidden.append(_Verdict(finding_of(other, locations(mixing.stack)), other.caveat))
+        elif brief(second) != brief(first):
+            lines.append(brief(second))
+    if lines:
+        note = f"it is also made from cpu tensors at {listed(lines)}; move those too, or the result"
+        cause = replace(cause, notes=(*cause.notes, note))
+    return cause, hidden
 
 
 def finding_of(cause: Cause, stack: list[Location], labels: tuple[Label, ...] = ()) -> Finding:

@@ -59,7 +59,7 @@ def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
         f"holds {path}",
         (_UNTRAINED,) if trains else (),
         f"{path} is kept in {hideout}, so it does not move with the model",
-        _misses_eval(hidden),
+        _missed_calls(hidden, registry),
     )
 
 
@@ -141,12 +141,18 @@ def _container_help(origin: Location | None, holder: object, container: object, 
     return Help(f"register it with `nn.{name}` ({_STARTS_TO_TRAIN})", edit)
 
 
-def _misses_eval(hidden: Hidden) -> Callable[[], str | None]:
+def _missed_calls(hidden: Hidden, registry: Registry) -> Callable[[], str | None]:
     layer, owner = weakref.ref(hidden.value), weakref.ref(hidden.owner)
 
     def caveat() -> str | None:
         hidden_layer, model = layer(), owner()
-        if not isinstance(hidden_layer, nn.Module) or model is None or model.training:
+        if hidden_layer is None or model is None:
+            return None
+        trains = any(tensor.requires_grad for tensor in tensors_of(hidden_layer))
+        was_reached = isinstance(hidden_layer, nn.Module) and registry.reset_of(hidden_layer)
+        if trains and not was_reached and (method := registry.reset_of(model)):
+            return f"`{method}` did not reach it, so it kept its initial weights"
+        if not isinstance(hidden_layer, nn.Module) or model.training:
             return None
         for module in hidden_layer.modules():
             code = getattr(type(module).forward, "__code__", None)

@@ -2,52 +2,80 @@
 
 import ast
 import functools
+from enum import Enum, auto
 from types import FrameType
 
 from samedevice.compat.frames import module_calls
+from samedevice.faults.records import Fault, Symptom
 from samedevice.findings.location import Location
 from samedevice.fixes.source import find_node
 from samedevice.watch.stack import is_program, live_frames, locate
 
-_LONGEST_ATTEMPT = 2  # statements
+_LONGEST_ATTEMPT = 3  # statements
+# A program may well try these to learn what the machine can do.
+_PROBES = (Symptom.MISSING_GPU, Symptom.SAVED_ON_MISSING_GPU, Symptom.NO_KERNEL)
 
 
-def fallback_line(error: Exception) -> Location | None:
-    """The failing line, if it is an attempt with a fallback: `try: x.numpy()`, `except: ...`.
+class Intent(Enum):
+    NONE = auto()
+    EXPECTED = auto()
+    """The program has a way out that is meant for this refusal."""
+    SWALLOWED = auto()
+    """It takes a way out that was probably meant for something else."""
 
-    A `try` around a model, a loop or a long block only guards against surprises, and so does a
-    handler that raises or just moves on.
-    """
+
+def intent_behind(fault: Fault, error: Exception) -> Intent:
+    """A `try` around a model, a loop or a long block only guards against surprises."""
+    kinds = frozenset(kind.__name__ for kind in type(error).__mro__)
     inner: list[FrameType] = []
+    is_site = True
     for frame in live_frames():
         if is_program[frame.f_code.co_filename]:
-            site = locate((frame.f_code, frame.f_lasti))
-            kinds = frozenset(kind.__name__ for kind in type(error).__mro__)
-            return site if not module_calls(inner) and _is_attempt(site, kinds) else None
+            handler = _short_attempt(locate((frame.f_code, frame.f_lasti)), kinds)
+            # One frame up it may be a `try` around `main()`, whose handler would move nothing.
+            if handler is not None and (is_site or _moves(handler)) and not module_calls(inner):
+                return _judge(handler, fault.symptom)
+            if not is_site:
+                break
+            is_site = False
         inner.append(frame)
-    return None
+    return Intent.NONE
+
+
+def _judge(handler: ast.ExceptHandler, symptom: Symptom) -> Intent:
+    steps = [node for line in handler.body for node in ast.walk(line)]
+    if any(isinstance(node, ast.Raise) for node in steps):
+        return Intent.NONE
+    is_specific = handler.type is not None and not _names(handler) & {"Exception", "BaseException"}
+    if symptom in _PROBES or _moves(handler) or (is_specific and symptom is not Symptom.MISPLACED):
+        return Intent.EXPECTED
+    recovers = any(isinstance(node, ast.Assign | ast.AugAssign | ast.Return) for node in steps)
+    return Intent.SWALLOWED if recovers else Intent.NONE
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_attempt(site: Location, caught: frozenset[str]) -> bool:
-    if not (found := find_node(site)):
-        return False
+def _short_attempt(line: Location, caught: frozenset[str]) -> ast.ExceptHandler | None:
+    if not (found := find_node(line)):
+        return None
     statement = found[0].statement(found[1])
     attempt = found[0].parent(statement)
     if not isinstance(attempt, ast.Try) or statement not in attempt.body:
-        return False
-    for handler in attempt.handlers:
-        names = (
-            {n.id for n in ast.walk(handler.type) if isinstance(n, ast.Name)}
-            if handler.type
-            else caught
-        )
-        if names & caught:
-            steps = [node for line in handler.body for node in ast.walk(line)]
-            recovers = any(
-                isinstance(node, ast.Assign | ast.AugAssign | ast.Return) for node in steps
-            )
-            raises = any(isinstance(node, ast.Raise) for node in steps)
-            is_short = len(attempt.body) <= _LONGEST_ATTEMPT and not isinstance(statement, ast.For)
-            return is_short and recovers and not raises
-    return False
+        return None
+    if len(attempt.body) > _LONGEST_ATTEMPT or isinstance(statement, ast.For):
+        return None
+    return next((h for h in attempt.handlers if h.type is None or _names(h) & caught), None)
+
+
+def _moves(handler: ast.ExceptHandler) -> bool:
+    """Whether it moves something that exists already, as in `x.cpu()`."""
+    return any(
+        isinstance(node, ast.Attribute)
+        and node.attr in ("cpu", "cuda", "to")
+        and not ast.unparse(node.value).startswith("torch")
+        for node in ast.walk(handler)
+    )
+
+
+def _names(handler: ast.ExceptHandler) -> set[str]:
+    nodes = ast.walk(handler.type) if handler.type else ()
+    return {node.id for node in nodes if isinstance(node, ast.Name)}

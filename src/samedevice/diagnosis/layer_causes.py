@@ -13,48 +13,54 @@ from samedevice.findings.records import Help
 from samedevice.fixes import edits
 from samedevice.objects.hidden import module_paths
 from samedevice.watch.history import CPU, Event, history_of
-from samedevice.watch.registry import Registry
+from samedevice.watch.registry import Move, Registry
 from samedevice.watch.stack import in_forward
 
 
 def layer_cause(owner: InLayer, scene: Scene, registry: Registry) -> Cause:
     """Why a layer is on the host while its input is not."""
-    model, layer = owner.lineage[0], owner.lineage[-1]
-    history, move = history_of(owner.tensor), registry.move_of(layer)
-    # The largest part of the model that lies wholly on the host.
-    part = next((m for m in owner.lineage if all(t.is_cpu for t in tensors_of(m))), layer)
-    moves = [m for module in owner.lineage if (m := registry.move_of(module)) and m.device != CPU]
-    if moves and move is None:
-        part = next(
-            module
-            for module in owner.lineage
-            if registry.move_of(module) is None and module is not model
-        )
-    name = f"`{scene.name_of(model)}{module_paths(model).get(id(part), '')}`"
-    if move is not None and move.device == CPU:
-        return _sent_to_host(name, move.event)
-    birth = registry.birth_of(part)
+    model, part = owner.lineage[0], _stranded_part(owner.lineage, registry)
+    name = f"{scene.name_of(model)}{module_paths(model).get(id(part), '')}"
+    headline = f"`{name}` is on cpu, but its input is on the GPU"
+    own_move = registry.move_of(owner.lineage[-1])
+    if own_move is not None and own_move.device == CPU:
+        return _sent_to_host(own_move.event, headline)
+
+    birth, history = registry.birth_of(part), history_of(owner.tensor)
     origin = construction_line(part, birth, part is model) if birth else None
     if birth and in_forward(birth.stack) and next(part.parameters(), None) is not None:
         return built_in_forward(part, origin)
-    if history and (move is not None or origin is None):
-        origin = own_line(history.placed)
-    headline = f"{name} is on cpu, but its input is on the GPU"
     device = edits.device_in_scope(origin, []) if origin else None
-    edit = edits.append_call(origin, f"to({device})") if origin and device and not move else None
+    edit = edits.append_call(origin, f"to({device})") if origin and device else None
+    if history and (own_move or origin is None):  # the layer moved, and then got this tensor
+        origin, edit = own_line(history.placed), None
+
+    moves = _moves_to_gpu(owner.lineage, registry)
     if moves and (line := own_line(moves[-1].event)):
         return Cause(
             Rule.LAYER_ADDED_AFTER_MOVE,
             origin,
-            f"{'replaced' if move else 'added'} after the model moved at {brief(line)}",
+            f"{'replaced' if own_move else 'added'} after the model moved at {brief(line)}",
             Help("move the model after this line, or move the new part too", edit),
             "new layers and tensors start on cpu",
             headline=headline,
         )
     advice = Help("move it with `.to(device)`", edit)
-    return Cause(
-        Rule.MODEL_NOT_MOVED, origin, "built here and never moved", advice, headline=headline
-    )
+    text = "built here and never moved"
+    return Cause(Rule.MODEL_NOT_MOVED, origin, text, advice, headline=headline)
+
+
+def _moves_to_gpu(lineage: list[nn.Module], registry: Registry) -> list[Move]:
+    moves = map(registry.move_of, lineage)
+    return [move for move in moves if move is not None and move.device != CPU]
+
+
+def _stranded_part(lineage: list[nn.Module], registry: Registry) -> nn.Module:
+    """The largest part of the model that a move missed, or else that lies wholly on the host."""
+    layer = lineage[-1]
+    if _moves_to_gpu(lineage, registry) and registry.move_of(layer) is None:
+        return next(part for part in lineage[1:] if registry.move_of(part) is None)
+    return next((part for part in lineage if all(t.is_cpu for t in tensors_of(part))), layer)
 
 
 def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
@@ -70,12 +76,12 @@ def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
     )
 
 
-def _sent_to_host(name: str, move: Event) -> Cause:
+def _sent_to_host(move: Event, headline: str) -> Cause:
     return Cause(
         Rule.MOVED_TO_CPU,
         own_line(move),
         "moved to cpu here, and not back",
         Help("move it back afterwards, or save `state_dict()`, which needs no move"),
         "unlike a tensor, a module moves in place",
-        headline=f"{name} is on cpu, but its input is on the GPU",
+        headline=headline,
     )

@@ -57,14 +57,14 @@ class Scene:
                         return f"self{node.step}"
         return type(value).__name__
 
-    def tensors_at(self, location: Location, device: object) -> list[str]:
+    def tensors_at(self, location: Location, device: object) -> list[str] | None:
         """The variables that hold tensors on `device`, if that line's function is still running."""
         for frame in self.frames:
             code = frame.f_code
             if (code.co_filename, code.co_qualname) == (location.path, location.function):
                 scope = dict(frame.f_locals)
                 return [n for n, v in scope.items() if is_a(v, Tensor) and v.device == device]
-        return []
+        return None
 
     def operands(
         self, fault: Fault, culprit: Tensor | None

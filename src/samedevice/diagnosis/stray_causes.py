@@ -15,6 +15,7 @@ from samedevice.findings.location import Location
 from samedevice.findings.records import Help
 from samedevice.fixes import edits
 from samedevice.objects.walk import is_a, walk
+from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import Event, Kind, history_of
 from samedevice.watch.registry import Registry
 from samedevice.watch.stack import in_forward, locations
@@ -37,24 +38,34 @@ class StrayCauses:
 
     def of(self, culprit: Tensor) -> Cause:
         history = history_of(culprit)
-        owner = find_owner(culprit, self._registry)
-        event = history.placed if history else None
-        for lost in filter(_move_was_lost, filter(None, (event, event and event.parent))):
-            if not isinstance(owner, InLayer | InHidden):
-                return self._discarded(lost)
-        if isinstance(owner, InHidden) and self._predates_move(owner):
-            return hidden_cause(owner.hidden, self._scene.name_of(owner.model), self._registry)
-        if (
-            isinstance(owner, InOptimizer)
-            and event
-            and (cause := state_cause(owner.parameter, event))
-        ):
-            return cause
-        if isinstance(owner, InLayer) and culprit.is_cpu:
-            return layer_cause(owner, self._scene, self._registry)
-        if event is None:
+        match find_owner(culprit, self._registry):
+            case InHidden() as owner if self._predates_move(owner):
+                return hidden_cause(owner.hidden, self._scene.name_of(owner.model), self._registry)
+            case InLayer() as owner if culprit.is_cpu:
+                return layer_cause(owner, self._scene, self._registry)
+            case InOptimizer(parameter=parameter) if history:
+                if cause := state_cause(parameter, history.placed):
+                    return cause
+        if history is None:
             return _UNKNOWN
-        return self.of_event(event) if culprit.is_cpu else self._wrong_gpu(culprit, event.root)
+        event = history.placed
+        for move in (event.moved, event.root.moved):
+            if move is not None and _was_lost(move):
+                return _discarded(move)
+        if not culprit.is_cpu:
+            return self._wrong_gpu(culprit, event.root)
+        leader = self._input_that_it_follows(event.root)
+        return self.of_event(event) if leader is None else self.of(leader)
+
+    def _input_that_it_follows(self, made: Event) -> Tensor | None:
+        """For `if x.is_cuda: h = h.cuda()`: the input `x`, if that is itself on the host."""
+        calls, frame = self._scene.module_calls, made.stack[0] if made.stack else None
+        if not calls or not isinstance(frame, tuple) or "is_cuda" not in frame[0].co_names:
+            return None
+        inputs = tensors_in(calls[-1].inputs)
+        roots = [root_of(tensor) for tensor in inputs]
+        all_older = all(root is not None and root.serial < made.serial for root in roots)
+        return inputs[0] if inputs and all_older and all(t.is_cpu for t in inputs) else None
 
     def _predates_move(self, owner: InHidden) -> bool:
         """A tensor stored later is not one that `.to()` overlooked: it was made wrongly."""
@@ -111,11 +122,7 @@ class StrayCauses:
         method = self._running_method(root)
         # A model's own line must change even when the call that fails is in other code.
         origin = own_line(root, method if method and method.package else self._scene.site)
-        device = (
-            edits.device_in_scope(origin, self._scene.tensors_at(origin, self._home))
-            if origin
-            else None
-        )
+        device = self._device_at(origin)
         edit = edits.give_device(origin, root.operation, device) if origin and device else None
         text, advice = _how_made(root)
         if method is None and not in_forward(root.stack):
@@ -125,16 +132,16 @@ class StrayCauses:
         text = f"{text} while {where} ran on {self._home}"
         return Cause(Rule.CPU_TENSOR_IN_FORWARD, origin, text, Help(advice, edit), label)
 
-    def _discarded(self, event: Event) -> Cause:
-        assert event.moved is not None
-        origin = locations(event.moved.stack)[0]
-        return Cause(
-            Rule.DISCARDED_MOVE,
-            origin,
-            f"`Tensor.{event.moved.operation}` returns a moved copy, and nothing keeps it",
-            Help("keep the result, and use it in place of the original", edits.keep_result(origin)),
-            "the original stays where it was",
-        )
+    def _device_at(self, origin: Location | None) -> str | None:
+        if origin is None:
+            return None
+        tensors = self._scene.tensors_at(origin, self._home)
+        if tensors is None and not is_method_of(origin, map(type, self._registry.modules)):
+            tensors = []  # only a model's method can be trusted to be given GPU tensors
+        return edits.device_in_scope(origin, tensors)
+
+    def _has_layers_on(self, device: torch.device) -> bool:
+        return any(p.device == device for m in self._registry.models for p in m.parameters())
 
     def _copied_before_move(self, event: Event, move: Event) -> Cause:
         line = own_line(move)
@@ -147,22 +154,18 @@ class StrayCauses:
         )
 
     def _wrong_gpu(self, culprit: Tensor, root: Event) -> Cause:
+        if root.explicit and culprit.grad_fn is not None and self._has_layers_on(culprit.device):
+            advice = Help(f"move it to {self._home} here, where two stages of the model meet")
+            return Cause(Rule.WRONG_GPU, self._scene.site, "", advice)
         origin = own_line(root, self._scene.site)
-        device = (
-            edits.device_in_scope(origin, self._scene.tensors_at(origin, self._home))
-            if origin
-            else None
-        )
+        device = self._device_at(origin) or "device"
+        is_bare = not root.explicit and root.kind is not Kind.LOADED
         return Cause(
             Rule.WRONG_GPU,
             origin,
             f"put on {culprit.device} here",
-            Help(
-                f"use `.to({device or 'device'})` with the device of the tensors that it will meet"
-            ),
-            ""
-            if root.explicit or root.kind is Kind.LOADED
-            else "with no index, this means the current GPU",
+            Help(f"use `.to({device})`, with the device of the tensors that it will meet"),
+            "with no index, this means the current GPU" if is_bare else "",
         )
 
 
@@ -182,10 +185,18 @@ def state_cause(parameter: Tensor, state: Event | None) -> Cause | None:
     )
 
 
-def _move_was_lost(event: Event) -> bool:
-    move = event.moved
-    return bool(
-        move and not move.by_module and result_is_lost(locations(move.stack), move.operation)
+def _was_lost(move: Event) -> bool:
+    return not move.by_module and result_is_lost(locations(move.stack), move.operation)
+
+
+def _discarded(move: Event) -> Cause:
+    origin = locations(move.stack)[0]
+    return Cause(
+        Rule.DISCARDED_MOVE,
+        origin,
+        f"`Tensor.{move.operation}` returns a moved copy, and nothing keeps it",
+        Help("keep the result, and use it in place of the original", edits.keep_result(origin)),
+        "the original stays where it was",
     )
 
 

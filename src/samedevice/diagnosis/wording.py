@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samedevice.findings.location import Location
 from samedevice.watch.calls import Call
@@ -16,6 +16,7 @@ _FUNCTION_NAMES = {
     "grad=": "x.grad = value",
     "cross_entropy_loss": "cross_entropy",
     "nll_loss_nd": "nll_loss",
+    "run_engine": "backward",
     "set_generator_state": "set_state",
     **{"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"},
     **{"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/=", "__eq__": "==", "__and__": "&"},
@@ -36,15 +37,13 @@ def function_name(call: Call) -> str:
     """What the user calls it, in backquotes."""
     if call.func is legacy_construct:
         return f"`{call.args[0].__module__}.{call.args[0].__name__}`"
+    if call.args and isinstance(call.args[0], nn.Module):
+        return f"`{type(call.args[0]).__name__}`"
     return f"`{_FUNCTION_NAMES.get(call.name) or call.name.strip('_')}`"
 
 
 def brief(location: Location) -> str:
     return f"{PurePath(location.path).name}:{location.line}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"a {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def listed(items: Sequence[object], limit: int = 3) -> str:

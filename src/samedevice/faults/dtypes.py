@@ -1,12 +1,14 @@
 """Of tensors whose dtypes a call refuses, which are wrong, and what they should be."""
 
+import re
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from samedevice.compat.tensors import base_of, saved_loss_operands
 from samedevice.faults.records import Fault, Symptom
-from samedevice.watch.calls import Call
+from samedevice.watch.calls import Call, tensors_in
 from samedevice.watch.history import history_of
 
 # The position and keywords of the argument that must be int64, or bool.
@@ -31,8 +33,11 @@ _INDICES = {
 _MASKS = {
     **dict.fromkeys(("masked_fill", "masked_select", "masked_scatter"), (1, "mask")),
     "where": (0, "condition"),
+    "scaled_dot_product_attention": (3, "attn_mask"),
 }
-_FROM_DATA = ("from_numpy", "tensor", "as_tensor", "asarray")
+_FROM_DATA = ("from_numpy", "tensor", "as_tensor", "asarray", "DoubleTensor")
+_CASTS = ("double", "to", "type")
+_WEIGHT_SECOND = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose")
 _GUESSED_CAST = "the cast is a guess: the fixed program may convert these values in another way"
 
 
@@ -40,7 +45,9 @@ def wrong_dtype(call: Call) -> Fault | None:
     name, data = call.name.removesuffix("_") if call.targets else call.name, call.tensors
     for table, wanted in ((_INDICES, torch.int64), (_MASKS, torch.bool)):
         if name in table and isinstance(given := call.argument(*table[name]), Tensor):
-            if given.dtype is not wanted and not _is_class_probabilities(call, given):
+            if _may_be_float(call, given):
+                continue
+            if given.dtype is not wanted:
                 # Float labels may be wrong in more than their dtype, so they are never cast.
                 curable = not given.is_floating_point()
                 return Fault(Symptom.DTYPE, call, [given], dtype=wanted, curable=curable)
@@ -48,9 +55,27 @@ def wrong_dtype(call: Call) -> Fault | None:
     return _mixed_data(call, data) if data else None
 
 
-def _is_class_probabilities(call: Call, target: Tensor) -> bool:
-    is_loss = call.name == "cross_entropy_loss"
-    return is_loss and target.is_floating_point() and target.shape == call.tensors[0].shape
+def too_narrow(call: Call, text: str) -> Fault | None:
+    """A number that half precision cannot hold, such as -1e9, or a bfloat16 tensor for NumPy."""
+    if not re.search("Half|BFloat16", text) or not call.tensors:
+        return None
+    is_numpy = call.name == "numpy"
+    return Fault(Symptom.DTYPE, call, call.tensors[:1], dtype=torch.float32, curable=is_numpy)
+
+
+def refused_in_backward(call: Call) -> Fault | None:
+    """Some losses take a target of another dtype, and only their backward refuses it."""
+    for given, target in saved_loss_operands(tensors_in(call.args[1:2])):
+        if target.is_floating_point() and target.dtype is not given.dtype:
+            symptom = Symptom.DTYPE_IN_BACKWARD
+            return Fault(symptom, call, [target], dtype=given.dtype, curable=False)
+    return None
+
+
+def _may_be_float(call: Call, given: Tensor) -> bool:
+    """Class probabilities, or a mask that is added."""
+    is_soft = call.name == "cross_entropy_loss" and given.shape == call.tensors[0].shape
+    return given.is_floating_point() and (is_soft or call.name == "scaled_dot_product_attention")
 
 
 def _mixed_data(call: Call, data: list[Tensor]) -> Fault | None:
@@ -69,23 +94,32 @@ def _mixed_data(call: Call, data: list[Tensor]) -> Fault | None:
     is_loss = "loss" in call.name or "cross_entropy" in call.name
     if any(fault.blames(target) for target in call.targets):
         return replace(fault, curable=False)
-    if not is_loss and any(tensor.dtype is torch.uint8 for tensor in culprits):
-        return replace(fault, curable=False)  # an image may also need scaling
+    if any(t.dtype is torch.uint8 and (not is_loss or (t.cpu() > 1).any()) for t in culprits):
+        return replace(fault, curable=False)  # an image or a 0/255 mask may also need scaling
     exact = certain and (is_loss or all(tensor.is_floating_point() for tensor in culprits))
     return fault if exact else replace(fault, caveat=_GUESSED_CAST)
 
 
 def _right_dtype(call: Call, floats: list[Tensor]) -> tuple[torch.dtype, bool]:
-    """The dtype of the target, else of the weights, else any but NumPy's float64."""
-    for tensor in (*call.targets, *(t for t in floats if isinstance(t, nn.Parameter))):
+    """The dtype of the target, else of the weights, else any but NumPy's float64. And if sure."""
+    parameters = [t for t in floats if isinstance(base_of(t), nn.Parameter)]
+    weights = [call.argument(1, "weight")] if call.name.startswith(_WEIGHT_SECOND) else []
+    for tensor in (*call.targets, *parameters, *weights):
         if tensor.is_floating_point() and not _is_stray_weight(tensor, floats):
             return tensor.dtype, True
     narrow = list(dict.fromkeys(t.dtype for t in floats if t.dtype is not torch.float64))
-    return (narrow or [torch.float64])[0], len(narrow) <= 1
+    if not narrow:
+        return torch.float64, True
+    widened = any(_source(t) in _CASTS for t in floats if t.dtype is torch.float64)
+    return narrow[0], len(narrow) == 1 and not widened
+
+
+def _source(tensor: Tensor) -> str | None:
+    history = history_of(tensor)
+    return history.typed.operation if history else None
 
 
 def _is_stray_weight(tensor: Tensor, floats: list[Tensor]) -> bool:
     """Whether this is a float64 weight that came from NumPy, not from `model.double()`."""
-    history = history_of(tensor)
-    from_data = history is not None and history.typed.operation in _FROM_DATA
+    from_data = _source(tensor) in _FROM_DATA
     return from_data and tensor.dtype is torch.float64 and len({t.dtype for t in floats}) > 1

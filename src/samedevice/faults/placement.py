@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from samedevice.compat.frames import module_calls
 from samedevice.faults.records import Fault, Symptom
-from samedevice.watch.calls import Call, rows_of, tensors_in
+from samedevice.watch.calls import Call, tensors_in
 from samedevice.watch.history import history_of
 from samedevice.watch.stack import live_frames
 
@@ -29,11 +29,11 @@ def misplaced(call: Call) -> Fault | None:
     devices = {tensor.device for tensor in operands}
     if len(devices) < 2 or any(device.type == "meta" for device in devices):
         return None
-    if call.name.startswith(("_foreach_", "_fused_")) and len(rows_of(call.args)) > 1:
+    if call.rows:
         return Fault(Symptom.MIXED_LISTS, call)
     if call.name == "__getitem__" and not operands[0].is_cpu:
         operands = [tensor for tensor in operands if not tensor.is_cpu]  # such an index is legal
-    targets = call.targets or (operands[:1] if call.name == "grad=" else [])
+    targets = call.targets
     device = destination([t for t in targets if not t.is_cpu] or operands)
     strays = [tensor for tensor in operands if tensor.device != device]
     if call.name == "__getitem__" and operands[0].is_cpu:

@@ -12,6 +12,7 @@ from samedevice.watch.calls import Call
 
 class Symptom(Enum):
     MISPLACED = auto()
+    REPLICA_SOURCE = auto()
     MIXED_LISTS = auto()
     HOST_NEEDED = auto()
     PINNED = auto()
@@ -20,6 +21,7 @@ class Symptom(Enum):
     LEGACY = auto()
     NO_KERNEL = auto()
     DTYPE = auto()
+    DTYPE_IN_BACKWARD = auto()
     AUTOCAST = auto()
     NOT_A_LEAF = auto()
     NO_PARAMETERS = auto()
@@ -48,7 +50,7 @@ class Fault:
 
     @property
     def is_a_guess(self) -> bool:
-        """A call can fail for many reasons that look like these. Only a cure that works is proof."""
+        """Many other failures look like these, so only a cure that works is proof."""
         return self.symptom in (Symptom.DTYPE, Symptom.NO_KERNEL)
 
     def blames(self, tensor: Tensor) -> bool:

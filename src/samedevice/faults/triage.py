@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
 from samedevice.compat.dispatch import custom_operator_name, may_write
 from samedevice.compat.frames import running_fetch
-from samedevice.faults.dtypes import wrong_dtype
+from samedevice.faults.dtypes import refused_in_backward, too_narrow, wrong_dtype
+from samedevice.faults.layers import refused_by_layer
 from samedevice.faults.optimizers import no_parameters, not_a_leaf
 from samedevice.faults.placement import destination, misplaced
 from samedevice.faults.records import Fault, Symptom
@@ -21,7 +22,7 @@ from samedevice.faults.samples import mixed_devices
 from samedevice.watch.calls import Call
 from samedevice.watch.constructors import legacy_construct
 from samedevice.watch.generators import set_generator_state
-from samedevice.watch.gradients import hand_to_engine
+from samedevice.watch.gradients import hand_to_engine, run_engine
 from samedevice.watch.registry import Registry
 from samedevice.watch.stack import live_frames
 
@@ -45,7 +46,7 @@ _BCE_IN_FLOAT32 = "the loss was taken in float32 from probabilities already roun
 
 
 def triage(call: Call, error: Exception, registry: Registry) -> Iterator[Fault]:
-    if isinstance(error, RuntimeError | TypeError | ValueError | IndexError):
+    if isinstance(error, RuntimeError | TypeError | ValueError | IndexError | AssertionError):
         yield from filter(None, _guesses(call, error, registry))
 
 
@@ -54,7 +55,7 @@ def _guesses(call: Call, error: Exception, registry: Registry) -> Iterator[Fault
     for phrase, symptom in _OF_THE_DRIVER.items():
         if phrase in text:
             caveat = _LIKE_SPAWN if symptom is Symptom.FORK else None
-            curable = symptom is not Symptom.MISSING_GPU
+            curable = symptom is not Symptom.MISSING_GPU and call.func is not run_engine
             yield Fault(symptom, call, curable=curable, caveat=caveat)
             return
     if isinstance(error, torch.OutOfMemoryError) or "CUDA error" in text:
@@ -64,6 +65,10 @@ def _guesses(call: Call, error: Exception, registry: Registry) -> Iterator[Fault
             yield not_a_leaf(call)
         elif "empty parameter list" in text:
             yield no_parameters(call, registry)
+    elif call.args and isinstance(call.args[0], nn.Module):
+        yield refused_by_layer(call, text)
+    elif call.func is run_engine:
+        yield refused_in_backward(call) if "Found dtype" in text else None
     elif call.func is hand_to_engine:
         yield Fault(Symptom.GRADIENT, call, call.args[:1], call.args[1])
     elif "unsafe to autocast" in text:
@@ -89,9 +94,13 @@ def _of_tensors(call: Call, text: str) -> Iterator[Fault | None]:
             fetch = running_fetch(live_frames())
             stacks_samples = fetch and fetch.samples and call.name in ("stack", "cat")
             yield mixed_devices(call, call.tensors) if stacks_samples else misplaced(call)
+        if call.rows and call.targets:
+            return  # the positions before the failing one are written already
         if on_gpu and _ABOUT_KERNELS.search(text):
             yield Fault(Symptom.NO_KERNEL, call, on_gpu[:1], on_gpu[0].device)
-        if _ABOUT_DTYPES.search(text) and "overflow" not in text and call.name != "numpy":
+        if "overflow" in text or call.name == "numpy":
+            yield too_narrow(call, text)
+        elif _ABOUT_DTYPES.search(text):
             yield wrong_dtype(call)
 
 

@@ -39,8 +39,11 @@ def give_device(location: Location, operation: str, device: str) -> Edit | None:
     return Edit(source.locate(call), f"{text}, device={device})")
 
 
-def device_in_scope(location: Location, tensors: list[str]) -> str | None:
-    """An expression for the right device at `location`, given the names of tensors on it."""
+def device_in_scope(location: Location, tensors: list[str] | None) -> str | None:
+    """An expression for the right device at `location`, given the names of tensors on it.
+
+    If those are not known, a parameter whose shape the function asks for is taken for one.
+    """
     if not (found := find_node(location)):
         return None
     source, node = found
@@ -50,7 +53,7 @@ def device_in_scope(location: Location, tensors: list[str]) -> str | None:
     if function:
         measured += [name for name in _measured(function) if name in parameters]
     for name in (*measured, *parameters):
-        if name in tensors or (not tensors and name in measured):
+        if name in (tensors if tensors is not None else set(measured) & set(parameters)):
             return f"{name}.device"
     scopes = filter(None, (function, source.tree))
     return "device" if "device" in parameters or any(map(_assigns_device, scopes)) else None

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from samedevice.faults.optimizers import misplaced_state
+from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.triage import generator_of
-from samedevice.repair.lending import bring_together, run_by_rows, run_elsewhere
+from samedevice.repair.lending import bring_together, run_by_rows, run_elsewhere, run_on_copies
 from samedevice.watch.history import CPU
 from samedevice.watch.roles import Device
 
@@ -42,14 +43,17 @@ def try_on_copies(fault: Fault, device: Device) -> None:
 
 
 def _changing_culprits(fault: Fault, change: Callable[[Tensor], Tensor]) -> Any:
-    return fault.call.with_tensors(lambda t: change(t) if fault.blames(t) else t).run()
+    changed = fault.call.with_tensors(lambda t: change(t) if fault.blames(t) else t)
+    return run_on_copies(fault.call, changed)
 
 
 def _cast(fault: Fault, _: Device) -> Any:
     return _changing_culprits(fault, lambda tensor: tensor.to(fault.dtype))
 
 
-def _use_host_copy(fault: Fault, _: Device) -> Any:
+def _use_host_copy(fault: Fault, device: Device) -> Any:
+    if follows_from_a_repair(fault) and device.settle(fault.culprits[0], CPU):
+        return fault.call.run()  # so it was meant for the host after all
     if fault.call.targets:
         return run_elsewhere(fault.call, CPU, fault.culprits[0].device)
     if fault.call.name != "numpy":
@@ -103,6 +107,11 @@ def _promote_samples(fault: Fault, _: Device) -> Any:
     return fault.call.with_tensors(lambda sample: sample.to(fault.dtype)).run()
 
 
+def _move_model(fault: Fault, _: Device) -> Any:
+    fault.call.args[0].to(fault.device)
+    return fault.call.run()
+
+
 def _permit_fork(fault: Fault, device: Device) -> Any:
     if not device.permit_fork():
         raise IncurableError
@@ -115,6 +124,7 @@ def _restore_on_current_gpu(fault: Fault, _: Device) -> Any:
 
 CURES = {
     Symptom.MISPLACED: Cure(bring_together, "copied across for each call"),
+    Symptom.REPLICA_SOURCE: Cure(_move_model, "moved the model to the first of its GPUs"),
     Symptom.MIXED_LISTS: Cure(run_by_rows, "ran each position of the lists alone"),
     Symptom.HOST_NEEDED: Cure(_use_host_copy, "used a read-only copy on the host"),
     Symptom.PINNED: Cure(lambda fault, _: fault.culprits[0], "left the tensor unpinned"),

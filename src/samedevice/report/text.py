@@ -47,8 +47,7 @@ class TextReport:
         yield self._headline(finding)
         yield self._arrow(site, gutter)
         yield from excerpt(finding.site_labels, gutter, colour)
-        if finding.user_site not in (None, site):
-            assert finding.user_site is not None
+        if finding.user_site is not None and finding.user_site != site:
             yield _remark("note", f"reached from {self.where(finding.user_site)}")
         if origin is not None and finding.cause:
             yield _remark("origin", finding.cause)
@@ -63,12 +62,10 @@ class TextReport:
 
     def outcome(self, finding: Finding) -> Iterator[Line]:
         """What `run` did about the finding."""
-        if finding.severity == "error":
-            yield (
-                _remark("healed", finding.repair)
-                if finding.repair
-                else _remark("not healed", "no repair is safe")
-            )
+        if finding.repair:
+            yield _remark("healed", finding.repair)
+        elif finding.severity == "error":
+            yield _remark("not healed", "no repair is safe")
 
     def _arrow(self, location: Location, gutter: int) -> Line:
         return [Piece(f"{'':>{gutter}}--> ", "blue"), Piece(self.where(location))]
@@ -82,9 +79,10 @@ class TextReport:
 
     def summary(self, report: Report, program: str) -> Iterator[Line]:
         errors, hits = len(report.errors), sum(finding.count for finding in report.errors)
-        tally = [
-            _count(errors, "error", "errors") + (f" (hit {hits} times)" if hits > errors else "")
-        ] * bool(errors)
+        tally = []
+        if errors:
+            repeats = f" (hit {hits:,} times)" if hits > errors else ""
+            tally.append(_count(errors, "error", "errors") + repeats)
         if warnings := len(report.findings) - errors:
             tally.append(_count(warnings, "warning", "warnings"))
         gpus = report.virtual_gpus

@@ -129,7 +129,7 @@ _CHECK_OUT = (
 )
 _FOLLOWERS = (
     "view_as expand_as reshape_as resize_as_ broadcast_tensors is_same_size is_set_to result_type"
-    " atleast_1d atleast_2d atleast_3d copy_ data= pad_sequence ctc_loss _ctc_loss"
+    " atleast_1d atleast_2d atleast_3d copy_ pad_sequence ctc_loss _ctc_loss"
     " _has_compatible_shallow_copy_type _nested_view_from_jagged _nested_view_from_buffer"
 )
 _WINDOW = "input and window must be on the same device but got self on {} and window on {}"

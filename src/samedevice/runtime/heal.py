@@ -12,26 +12,27 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from samedevice.compat import modes
-from samedevice.findings.ledger import Ledger
+from samedevice.compat.scripting import never_compiled
 from samedevice.objects.hidden import hidden_members
-from samedevice.runtime.blocks import warn
-from samedevice.runtime.healer import Healer
-from samedevice.watch.mode import Watch
-from samedevice.watch.real import RealDevices
-from samedevice.watch.roles import Handler
+from samedevice.runtime.model_scope import ModelScope, is_healing_a_model
 
 M = TypeVar("M", bound=nn.Module)
 
-_BASE = "_samedevice_heals"
+_ENTRIES = ("forward", "__call__")
+_SPECIAL_ENTRIES = ("__getitem__", "__iter__")
+_real_class: Any = vars(object)["__class__"]
+
+_scopes = WeakIdKeyDictionary()
+_scope_of_copies = ModelScope()
 
 
 def heal(model: M) -> M:
     """Repair device and dtype faults inside `model` as they happen. Returns the same object.
 
-    Every method of the model, and of each submodule whose class is not PyTorch's own, is covered.
-    Each cause is warned about once, as a `FaultWarning`.
+    This covers the methods and properties of the model, and of each submodule whose class is not
+    PyTorch's own. Each cause is warned about once, as a `FaultWarning`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -40,11 +41,12 @@ def heal(model: M) -> M:
         )
     roots: list[nn.Module] = [model]
     roots += [m.value for m in hidden_members(model) if isinstance(m.value, nn.Module)]
+    scope = ModelScope()
     for root in roots:
         for module in root.modules():
             if module is model or not type(module).__module__.startswith("torch."):
                 _swap_class(module)
-    _healer_for.cache_clear()  # a newly healed model gets its own warnings
+                _scopes.setdefault(module, scope)
     return model
 
 
@@ -54,34 +56,22 @@ def rebuild(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
     return module
 
 
-@functools.cache
-def _private_watch() -> Watch:
-    """For when no other is on. It patches nothing, so code outside the model cannot notice it."""
-    watch = Watch(Handler())
-    watch.device = RealDevices(follow_results=False)
-    return watch
-
-
-@functools.lru_cache(maxsize=2)
-def _healer_for(watch: Watch) -> Healer:
-    return Healer(watch, Ledger(warn))
-
-
-def _run_healed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+def _run_healed(owner: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():  # a fault would end the tracing before it could be repaired
+        return _run_uncompiled(owner, function, *args, **kwargs)
+    if is_healing_a_model():
         return function(*args, **kwargs)
-    watch = Watch.current or _private_watch()
-    healer = _healer_for(watch)
-    if watch.handler is healer and modes.is_active(watch):
-        return function(*args, **kwargs)
-    with watch.switched_on(), watch.handled_by(healer):
-        return function(*args, **kwargs)
+    scope = _scopes.get(owner) if isinstance(owner, nn.Module) else None
+    return (scope or _scope_of_copies).run(function, *args, **kwargs)
+
+
+_run_uncompiled = never_compiled(_run_healed)
 
 
 def _scoped(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _run_healed(function, *args, **kwargs)
+        return _run_healed(args[0] if args else None, function, *args, **kwargs)
 
     @functools.wraps(function)
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
@@ -90,7 +80,7 @@ def _scoped(function: Callable[..., Any]) -> Callable[..., Any]:
         resume, given = steps.send, None
         while True:
             try:
-                value = _run_healed(resume, given)
+                value = _run_healed(args[0] if args else None, resume, given)
             except StopIteration as end:
                 return end.value
             try:
@@ -101,28 +91,50 @@ def _scoped(function: Callable[..., Any]) -> Callable[..., Any]:
     return generator if inspect.isgeneratorfunction(function) else method
 
 
+def _scoped_member(member: Any) -> Any:
+    """None for a member that is not code."""
+    match member:
+        case FunctionType():
+            return _scoped(member)
+        case staticmethod() | classmethod():
+            return type(member)(_scoped(member.__func__))
+        case functools.cached_property():
+            return functools.cached_property(_scoped(member.func))
+        case property() if member.fget is not None:
+            return member.getter(_scoped(member.fget))
+    return None
+
+
+def _entries_of(base: Any) -> set[str]:
+    own = (kind for kind in base.__mro__ if kind not in nn.Module.__mro__)
+    names = {name for kind in own for name in vars(kind)}
+    return {n for n in names if not n.startswith("__") or n in _SPECIAL_ENTRIES} | {*_ENTRIES}
+
+
+class _Healed:
+    """Comes first among a generated class's bases."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The model's own hook may keep a registry, which our subclass does not belong in."""
+
+
 def _swap_class(module: Any) -> None:
-    module.__class__ = _healed_class(module.__class__)
+    if not isinstance(module, _Healed):
+        _real_class.__set__(module, _healed_class(_real_class.__get__(module)))
 
 
 @functools.cache
 def _healed_class(base: Any) -> Any:
-    if _BASE in vars(base):
-        return base
-    names = {name for kind in base.__mro__ for name in vars(kind) if not name.startswith("__")}
-    body: dict[str, Any] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    for name in (names - set(dir(nn.Module))) | {"forward", "__call__"}:
-        member = inspect.getattr_static(base, name)
-        if type(member) is FunctionType:
-            body[name] = _scoped(member)
-        elif type(member) is property and member.fget is not None:
-            body[name] = member.getter(_scoped(member.fget))
-
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         make, args, *state = base.__reduce_ex__(module, max(protocol, 2))
         make, *args = (base if value is healed else value for value in (make, *args))
         return rebuild, (make, tuple(args)), *state
 
-    body |= {_BASE: base, "__doc__": base.__doc__, "__reduce_ex__": reduce}
-    healed = type(base)(base.__name__, (base,), body)
+    members = {n: _scoped_member(inspect.getattr_static(base, n)) for n in _entries_of(base)}
+    body = {name: member for name, member in members.items() if member is not None}
+    body |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    # `super(self.__class__, self)` would never end, were it to name the subclass.
+    body["__class__"] = property(lambda _: base, _real_class.__set__)
+    body["__reduce_ex__"] = reduce
+    healed = type(base)(base.__name__, (_Healed, base), body)
     return healed

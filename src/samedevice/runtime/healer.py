@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.diagnosis.adoption import adopt_and_explain
 from samedevice.diagnosis.diagnose import Diagnoser
-from samedevice.diagnosis.intent import fallback_line
+from samedevice.diagnosis.intent import Intent, intent_behind
 from samedevice.diagnosis.training import TrainingAudit
 from samedevice.diagnosis.wording import brief
 from samedevice.faults.optimizers import state_left_behind
@@ -39,7 +39,7 @@ class Healer(Handler):
     def __init__(self, watch: Watch, sink: Relay | Ledger, adopts: bool = False) -> None:
         self.sink = sink
         self.adopts = adopts
-        self._watch = watch
+        self.watch = watch
         self._diagnoser = Diagnoser(watch.registry)
         self._training = TrainingAudit(watch.registry)
         self._thread = _Thread()
@@ -82,7 +82,7 @@ class Healer(Handler):
         if self.adopts:
             findings = []
             with self._analysing():
-                findings = adopt_and_explain(model, self._watch.registry)
+                findings = adopt_and_explain(model, self.watch.registry)
             self._record(findings)
 
     def stepping(self, optimizer: Optimizer) -> None:
@@ -90,7 +90,7 @@ class Healer(Handler):
         with self._analysing():
             self._training.stepping(optimizer)
             # State gets left behind only by a move, or by loading a new one.
-            version = (self._watch.registry.move_count, id(optimizer.state))
+            version = (self.watch.registry.move_count, id(optimizer.state))
             if self._state_versions.get(optimizer) != version:
                 self._state_versions[optimizer] = version
                 fault = state_left_behind(optimizer)
@@ -116,18 +116,25 @@ class Healer(Handler):
     def _analysing(self) -> Iterator[None]:
         """A bug in our own analysis is reported as ours, and never reaches the program."""
         try:
-            with self._watch.handled_by(Handler()):
+            with self.watch.handled_by(Handler()):
                 yield
         except Exception:
             self.sink.add_failure(traceback.format_exc())
 
     def _faults_to_heal(self, call: Call, error: Exception) -> list[Fault]:
+        faults, intent = [], Intent.NONE
         if self._thread.depth < _MOST_FAULTS_IN_A_CALL:
             with self._analysing():
-                faults = list(triage(call, error, self._watch.registry))
-                if not faults or (line := fallback_line(error)) is None:
-                    return faults
-                self.unchecked(f"a refusal that the program catches itself, at {brief(line)}")
+                faults = list(triage(call, error, self.watch.registry))
+                intent = intent_behind(faults[0], error) if faults else Intent.NONE
+        if intent is Intent.NONE:
+            return faults
+        for finding in self._findings(faults[0], error):
+            if intent is Intent.EXPECTED or faults[0].is_a_guess:
+                self.unchecked(f"a refusal that the program catches, at {brief(finding.site)}")
+            else:
+                notes = (*finding.notes, "the program catches the error, and takes its fallback")
+                self.sink.add(replace(finding, severity="warning", notes=notes))
         return []
 
     def _findings(self, fault: Fault, error: Exception | None = None) -> list[Finding]:
@@ -140,8 +147,8 @@ class Healer(Handler):
         is_trial = fault.symptom is Symptom.NO_KERNEL or not fault.curable
         self._thread.depth += 1
         try:
-            with self._watch.handled_by(Handler()) if is_trial else nullcontext():
-                return repair(fault, self._watch.device)
+            with self.watch.handled_by(Handler()) if is_trial else nullcontext():
+                return repair(fault, self.watch.device)
         finally:
             self._thread.depth -= 1
 

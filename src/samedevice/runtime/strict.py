@@ -1,7 +1,6 @@
 """The handler of `virtual_gpus`: every error stands, and gains a note with its origin."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from samedevice.diagnosis.diagnose import Diagnoser
@@ -10,7 +9,7 @@ from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.triage import triage
 from samedevice.repair.cures import try_on_copies
 from samedevice.report.text import as_note
-from samedevice.watch.calls import Call, rows_of
+from samedevice.watch.calls import Call
 from samedevice.watch.mode import Watch
 from samedevice.watch.roles import Handler
 
@@ -25,8 +24,7 @@ class Strict(Handler):
         with suppress(Exception), self._watch.handled_by(Handler()):
             fault = next(filter(self._is_proven, triage(call, error, self._watch.registry)), None)
             if fault is not None and fault.symptom is Symptom.MIXED_LISTS:
-                faults = (misplaced(replace(call, args=row)) for row in rows_of(call.args))
-                fault = next(filter(None, faults))
+                fault = next(filter(None, map(misplaced, call.rows)))
             for finding in self._diagnoser.findings(fault) if fault else ():
                 error.add_note(as_note(finding))
         raise error

@@ -28,6 +28,7 @@ class Attributes:
             getter["grad"]: _grad,
             getter["_grad"]: _grad,
             Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
+            Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
             Tensor.get_device: self._device_index,
             torch.get_device: self._device_index,
             Tensor.numpy: _numpy,
@@ -77,9 +78,18 @@ def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     gradient: Tensor | None = func(*args)
     if gradient is not None:
         owner, own = seen(args[0]), history_of(gradient)
-        if own is None or own.place is not owner.place:
-            tag(holder_of(gradient), owner)
+        holder = holder_of(gradient)
+        is_assigned = hasattr(holder, "assigned") and not owner.place.provisional
+        if own is None or (own.place is not owner.place and not is_assigned):
+            tag(holder, owner)
     return gradient
+
+
+def _set_data(func: Any, args: Args, kwargs: Kwargs) -> None:
+    """`x.data = y` moves `x`, be it a gradient, to wherever `y` is."""
+    if isinstance(args[1], Tensor) and is_placed(args[1]):
+        holder_of(args[1]).assigned = True
+    func(*args)
 
 
 def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:

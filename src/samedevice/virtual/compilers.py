@@ -3,14 +3,16 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from samedevice.compat import seams
 from samedevice.compat.modes import suspended
 from samedevice.compat.scripting import is_tracing, python_source_of
-from samedevice.virtual.machine import Machine
-from samedevice.virtual.operators import Judge
-from samedevice.virtual.tags import seen
+from samedevice.objects.walk import is_a, walk
+from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.tags import seen, tag_results
 from samedevice.watch.calls import tensors_in
+from samedevice.watch.history import HOST, UNSURE
 
 
 def simulate_compilers(machine: Machine) -> None:
@@ -22,10 +24,16 @@ def simulate_compilers(machine: Machine) -> None:
         if source := python_source_of(script):
             return source(*args, **kwargs)
         watch.handler.unchecked("the inside of TorchScript modules")
-        for tensor in tensors_in((*args, *kwargs.values())):
-            seen(tensor)
-        with suspended(watch), Judge(refuses=False):
-            return original(script, *args, **kwargs)
+        histories = [seen(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
+        with suspended(watch):
+            result = original(script, *args, **kwargs)
+        if any(history.place is not HOST for history in histories):
+            leader = max(histories, key=lambda history: is_gpu(history.place))
+            for tensor in (node.value for node in walk(result) if is_a(node.value, Tensor)):
+                # Lengths and the like may be on the host.
+                place = leader.place if tensor.is_floating_point() else UNSURE
+                tag_results(tensor, place, histories, "TorchScript")
+        return result
 
     def export(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not watch.is_on:
@@ -35,9 +43,12 @@ def simulate_compilers(machine: Machine) -> None:
             return original(module, *args, **kwargs)
 
     def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if map_location is None or torch.device(map_location).type != "cuda":
-            return original(file, map_location, *args, **kwargs)
-        return original(file, "cpu", *args, **kwargs).to(map_location)
+        if map_location is not None and torch.device(map_location).type == "cuda":
+            return original(file, "cpu", *args, **kwargs).to(map_location)
+        module = original(file, map_location, *args, **kwargs)
+        if map_location is None:  # C++ saves a virtual GPU's module as the CPU's
+            tag_results([*module.parameters(), *module.buffers()], UNSURE, [], "load")
+        return module
 
     if hasattr(torch.jit, "load"):
         watch.patches.wrap(torch.jit, "load", load)

@@ -95,7 +95,7 @@ class VirtualGpus:
 
     def settle(self, tensor: Tensor, device: torch.device) -> bool:
         before = seen(tensor)
-        place = self.machine.gpus[device.index].provisional_twin()
+        place = HOST if device.type == "cpu" else self.machine.gpus[device.index].provisional_twin()
         placed = before.placed.step("repair")
         tag(holder_of(tensor), History(place, placed, before.dtype, before.typed))
         return True

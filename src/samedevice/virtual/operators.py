@@ -24,10 +24,6 @@ class _Argument(NamedTuple):
 
 
 class Judge(OperatorMode):
-    def __init__(self, refuses: bool = True) -> None:
-        super().__init__()
-        self._refuses = refuses
-
     def run(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         given = {**dict(zip(signature(operator).arguments, args, strict=False)), **kwargs}
         listwise = operator.__name__.startswith(_LISTWISE)
@@ -46,7 +42,7 @@ class Judge(OperatorMode):
     def _place(self, operator: Any, row: Sequence[_Argument], listwise: bool) -> Place | None:
         places = {str(a.history.place.device): a.history.place for a in row if a.history}
         place = max(places.values(), key=is_gpu, default=None)
-        if not self._refuses or custom_operator_name(operator):
+        if custom_operator_name(operator):
             return place
         form = signature(operator)
         if len(places) > 1:

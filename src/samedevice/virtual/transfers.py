@@ -11,7 +11,16 @@ from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
 from samedevice.watch.calls import Args, Kwargs
 from samedevice.watch.constructors import legacy_name
-from samedevice.watch.history import HOST, UNSURE, Event, Kind, Place, placing, transferred
+from samedevice.watch.history import (
+    HOST,
+    UNSURE,
+    Event,
+    Kind,
+    Place,
+    placing,
+    stay_on_host,
+    transferred,
+)
 
 DEVICE_PARSERS = (torch.device, parse_to)
 _TARGET_KEYWORDS = ("device", "other", "tensor")
@@ -53,6 +62,9 @@ class Transfers:
             return tensor.to(getattr(target, "device", target), **options)
         if place is UNSURE or (place.device == before.place.device and before.place is not UNSURE):
             result = tensor.to(**options) if target is None else tensor.to("cpu", **options)
+            if place is HOST and target is not None:
+                tag_results(result, HOST, [before], operation)
+                result = stay_on_host(result, target, operation)
             tag_results(result, before.place, [before], operation)
             return result
         if is_gpu(before.place):

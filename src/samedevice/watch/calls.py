@@ -14,7 +14,17 @@ Runner = Callable[[Any, Args, Kwargs], Any]
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
     for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-) | {"__setitem__"}
+) | {"__setitem__", "grad="}
+_STATE_ARGUMENTS = {
+    **dict.fromkeys(
+        ("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "instance_norm"),
+        ((3, "running_mean"), (4, "running_var")),
+    ),
+    "fused_moving_avg_obs_fake_quant": (
+        *((3, "running_min"), (4, "running_max")),
+        *((5, "scale"), (6, "zero_point")),
+    ),
+}
 
 
 def name_of(func: Any) -> str:
@@ -73,7 +83,38 @@ class Call:
         """The tensors that the call writes to."""
         if self.kwargs.get("out") is not None:
             return tensors_in([self.kwargs["out"]])
-        return tensors_in(self.args[:1]) if writes_first_argument(self.name) else []
+        writes = writes_first_argument(self.name)
+        return tensors_in([self.argument(0, "input", "self")]) if writes else []
+
+    @cached_property
+    def written(self) -> list[Tensor]:
+        """The targets, and the state that the kernel updates although no name says so."""
+        if self.name.startswith("_fused_") and self.targets:
+            return tensors_in(self.args)
+        state = (self.argument(*place) for place in _STATE_ARGUMENTS.get(self.name, ()))
+        return [*self.targets, *tensors_in(state)]
+
+    @cached_property
+    def rows(self) -> "list[Call]":
+        """A `_foreach_` or `_fused_` call, cut into a call for each position. Else empty."""
+        values = (*self.args, *self.kwargs.values())
+        length = next((len(value) for value in values if isinstance(value, list | tuple)), 0)
+        if length < 2 or not self.name.startswith(("_foreach_", "_fused_")):
+            return []
+
+        def cut(value: Any, position: int) -> Any:
+            is_vector = isinstance(value, Tensor) and value.dim() == 1
+            is_column = (is_vector or isinstance(value, list | tuple)) and len(value) == length
+            return value[position : position + 1] if is_column else value
+
+        return [
+            replace(
+                self,
+                args=tuple(cut(value, position) for value in self.args),
+                kwargs={key: cut(value, position) for key, value in self.kwargs.items()},
+            )
+            for position in range(length)
+        ]
 
     def argument(self, position: int, *keywords: str) -> Any:
         if position < len(self.args):
@@ -86,14 +127,3 @@ class Call:
 
     def with_keywords(self, **changes: Any) -> "Call":
         return replace(self, kwargs={**self.kwargs, **changes})
-
-
-def rows_of(args: Args) -> list[Args]:
-    """The arguments of a `_foreach_` or `_fused_` call, cut into a call for each position."""
-    length = next((len(value) for value in args if isinstance(value, list | tuple)), 0)
-
-    def cut(value: Any, position: int) -> Any:
-        is_column = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim())
-        return value[position : position + 1] if is_column and len(value) == length else value
-
-    return [tuple(cut(value, position) for value in args) for position in range(length)]

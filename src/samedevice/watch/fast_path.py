@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from samedevice.compat.modes import suspended
+from samedevice.compat.patches import Patches
 from samedevice.compat.scripting import script_as
 from samedevice.watch.mode import Watch
 
@@ -17,7 +18,8 @@ _LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLa
 _FORWARDS = tuple(layer.forward.__code__ for layer in _LAYERS)
 
 
-def keep_transformer_fast_path(watch: Watch) -> None:
+def keep_transformer_fast_path(watch: Watch, patches: Patches | None = None) -> None:
+    patches = patches or watch.patches
     original = torch.overrides.has_torch_function
 
     def has_torch_function(values: Any) -> bool:
@@ -27,5 +29,5 @@ def keep_transformer_fast_path(watch: Watch) -> None:
                 return original(values)
         return original(values)
 
-    watch.patches.set(torch.overrides, "has_torch_function", has_torch_function)
-    script_as(has_torch_function, original, watch.patches)
+    patches.set(torch.overrides, "has_torch_function", has_torch_function)
+    script_as(has_torch_function, original, patches)

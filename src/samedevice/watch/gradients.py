@@ -29,6 +29,11 @@ def hand_to_engine(gradient: Tensor, device: torch.device, source: Any, refusal:
     return gradient
 
 
+def run_engine(proceed: Any, outputs: Any, /, *args: Any, **options: Any) -> Any:
+    """A backward pass, as a call that can be diagnosed. It must never be made again."""
+    return proceed(outputs, *args, **options)
+
+
 class _Edges(NamedTuple):
     function: type[Function]
     input_devices: list[torch.device | None]
@@ -71,7 +76,8 @@ class _Gradients:
     def backward(self, proceed: Any, tensors: Any, grad_tensors: Any = None, **options: Any) -> Any:
         note_backward_call()
         self._watch.counts["backward_passes"] += 1
-        return proceed(tensors, self._seeds(tensors, grad_tensors), **options)
+        seeds = self._seeds(tensors, grad_tensors)
+        return self._watch.guard(run_engine, proceed, tensors, seeds, **options)
 
     def grad(
         self, proceed: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any

@@ -181,3 +181,32 @@ def transferred(source: Tensor, before: History, place: Place, event: Event, to:
     event.from_parameter = event.from_leaf and isinstance(source, torch.nn.Parameter)
     before.placed.moved = event
     return History(place, event, dtype, typed)
+
+
+def lent_copy(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that a repair makes, and that is no move of the program's."""
+    history = history_of(tensor)
+    moved = history.placed.moved if history else None
+    copy = tensor.to(device)
+    if history is not None:
+        history.placed.moved = moved
+    if tensor.is_cpu and copy is not tensor:
+        mark_as_stray(tensor)
+    return copy
+
+
+def mark_as_stray(tensor: Tensor) -> None:
+    holder_of(tensor).is_stray = True
+
+
+def stay_on_host(tensor: Tensor, target: object, operation: str) -> Tensor:
+    """For a move to `target` that finds a tensor on the host already."""
+    holder, before = holder_of(tensor), history_of(tensor)
+    if operation == "cpu" or (isinstance(target, str) and target == "cpu"):
+        # In the fixed program a stray is on the GPU, so this takes a snapshot.
+        return tensor.clone() if getattr(holder, "is_stray", False) else tensor
+    model = history_of(target) if isinstance(target, Tensor) else None
+    lender = model.placed if model else lender_of(target)
+    if before and lender and not isinstance(tensor, torch.nn.Parameter):
+        holder.history = History(HOST, lender.step(operation), before.dtype, before.typed)
+    return tensor

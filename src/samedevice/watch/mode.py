@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from samedevice.compat import modes
@@ -57,6 +58,11 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         runner = self._runners[func]
+        if types and not all(issubclass(kind, Tensor) for kind in types):
+            with self:  # a container of tensors, such as a TensorDict, makes the real calls
+                result = modes.call_overrides(func, types, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
         try:
             if runner is None:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -164,11 +170,11 @@ class Watch(TorchFunctionMode):
         """Modes belong to one thread, so each new thread gets this one too."""
 
         def start(original: Callable[..., None], thread: threading.Thread) -> None:
-            run, starter, handler = thread.run, capture(), self._thread.handler
+            run, starter = thread.run, capture()
 
             def watched_run() -> None:
                 del thread.run
-                launch.stack, self._thread.handler = starter, handler
+                launch.stack = starter
                 with self.switched_on():
                     run()
 

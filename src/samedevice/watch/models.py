@@ -13,6 +13,11 @@ from samedevice.watch.history import CPU, Event, Kind, history_of
 from samedevice.watch.mode import Watch
 from samedevice.watch.registry import Move
 
+# These refuse their inputs in Python, before they have done anything, so they can be called again.
+_CHECK_IN_PYTHON = (
+    *(nn.RNNBase, nn.DataParallel, nn.MultiheadAttention),
+    *(nn.TransformerEncoder, nn.TransformerEncoderLayer),
+)
 _DESTINATIONS: dict[str, Callable[..., torch.device | None]] = {
     "to": lambda *args, **kwargs: parse_to(*args, **kwargs)[0],
     "cuda": lambda device=None: parse_to("cuda" if device is None else device)[0],
@@ -40,6 +45,14 @@ def observe_modules(watch: Watch) -> None:
                 history.placed.by_module = True
         return result
 
+    def reset(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        watch.registry.add_reset(model, original.__name__)
+        return original(model, *args, **kwargs)
+
+    for layer in _CHECK_IN_PYTHON:
+        watch.patches.wrap(layer, "__call__", watch.guard)
+    for name in ("load_state_dict", "apply"):
+        watch.patches.wrap(nn.Module, name, reset)
     for name in ("__init__", "__setstate__"):
         watch.patches.wrap(nn.Module, name, born)
     for name in _DESTINATIONS:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samedevice.compat.modes import FACTORIES
 from samedevice.compat.tensors import holder_of
-from samedevice.watch.calls import Args, Kwargs, Runner, name_of, rows_of, tensors_in
+from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
 from samedevice.watch.constructors import FROM_MEMORY, SET_STORAGE, legacy_construct
 from samedevice.watch.history import (
     CPU,
@@ -22,9 +22,11 @@ from samedevice.watch.history import (
     inherited,
     mix_in,
     placing,
+    stay_on_host,
     transferred,
 )
 from samedevice.watch.metadata import is_metadata
+from samedevice.watch.mode import run_directly
 
 _MAKERS = FACTORIES | {*FROM_MEMORY, legacy_construct}
 _TRANSFERS = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as}
@@ -96,14 +98,16 @@ class RealDevices:
         return tensor
 
     def _transfer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        source, result = args[0], func(*args, **kwargs)
-        if result is source or not isinstance(result, Tensor):
+        source, result, name = args[0], func(*args, **kwargs), name_of(func)
+        target = args[1] if len(args) > 1 else kwargs.get("device", name)
+        if not isinstance(result, Tensor):
             return result
-        before, name = self._seen(source), name_of(func)
+        if result is source:
+            return stay_on_host(source, target, name) if source.is_cpu else source
+        before = self._seen(source)
         if result.device == source.device:
             history = inherited([before], result.dtype, name)
         else:
-            target = args[1] if len(args) > 1 else kwargs.get("device", name)
             if isinstance(target, Tensor):
                 event = self._seen(target).placed.step(name)
             else:
@@ -135,11 +139,18 @@ class RealDevices:
 
     def _listwise(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """CUDA would fail half way through the lists, so refuse before anything is written."""
-        rows = rows_of(args)
-        if len(rows) > 1 and name_of(func) != "_foreach_copy_":
-            for row in rows:
-                tensors = [t for t in tensors_in(row) if t.dim() or not t.is_cpu]
-                tensors += tensors_in(row[:1])
-                if len({tensor.device for tensor in tensors}) > 1:
+        if name_of(func) != "_foreach_copy_" and _spans_devices(args, kwargs):
+            for row in Call(func, args, kwargs, run_directly).rows:
+                if _spans_devices(row.args, row.kwargs):
                     raise RuntimeError("Expected all tensors to be on the same device")
         return self._compute(func, args, kwargs) if self._follow_results else func(*args, **kwargs)
+
+
+def _spans_devices(args: Args, kwargs: Kwargs) -> bool:
+    """A CPU scalar for the whole list does not count: if it fails, it does so at the start."""
+    values = [
+        value
+        for value in (*args, *kwargs.values())
+        if not (isinstance(value, Tensor) and value.is_cpu and not value.dim())
+    ]
+    return len({tensor.device for tensor in tensors_in(values)}) > 1

@@ -20,6 +20,7 @@ class Registry:
     def __init__(self) -> None:
         self._births = WeakIdKeyDictionary()
         self._moves = WeakIdKeyDictionary()
+        self._resets = WeakIdKeyDictionary()
         self._optimizers = WeakIdKeyDictionary()
         self.move_count = 0
         self.default_device: Event | None = None
@@ -42,6 +43,16 @@ class Registry:
         self.add_older(model)
         for module in model.modules():
             self._moves[module] = move
+
+    def add_reset(self, model: nn.Module, method: str) -> None:
+        """`method` sets the weights of every registered layer."""
+        # `apply` calls itself for each submodule.
+        for module in [model] if method == "apply" else model.modules():
+            self._resets[module] = method
+
+    def reset_of(self, module: nn.Module) -> str | None:
+        method: str | None = self._resets.get(module)
+        return method
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.setdefault(optimizer, next_serial())
