@@ -6,7 +6,7 @@ import torch
 from objects.models import Everything, Filter, Net, everything, module, tensors
 from torch import nn
 
-from samedevice.objects.adopt import adopt, register_hidden
+from samedevice.objects.adopt import adopt, register_layers
 
 
 def test_trains_exactly_as_the_hand_made_version():
@@ -58,13 +58,16 @@ def test_says_what_changed_once(caplog):
     ]
     keys = list(model.state_dict())
     assert list(adopt(model).state_dict()) == keys
-    assert register_hidden(nn.Sequential(model)) == []
+    assert register_layers(nn.Sequential(model)) == []
     assert len(caplog.messages) == 1
 
 
-def test_the_silent_core_returns_what_it_took_on(caplog):
-    model = module(layers=[nn.ReLU()], tables=[torch.ones(1)], teacher=[nn.ReLU()])
-    assert [h.path for h in register_hidden(model, "teacher")] == [".layers[0]", ".tables[0]"]
+def test_register_layers_is_silent_and_leaves_plain_tensors(caplog):
+    gain, table = nn.Parameter(torch.ones(1)), torch.ones(1)
+    model = module(layers=[nn.Linear(1, 1, bias=False)], gains=[gain], table=table)
+    assert [hidden.path for hidden in register_layers(model)] == [".layers[0]", ".gains[0]"]
+    assert list(model.state_dict()) == ["layers.0.weight", "gains.0"]
+    assert model.to("meta").layers[0].weight.is_meta and model.table is table
     assert caplog.messages == []
 
 

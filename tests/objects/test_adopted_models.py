@@ -1,9 +1,11 @@
 """Adopted models under the rest of PyTorch: copies, compilation and several GPUs."""
 
+import collections
 import copy
 import gc
 import io
 import pickle
+import types
 import weakref
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import torch
 from objects.models import Net, everything, module, tensors
 from torch import nn
 
-from samedevice.objects.adopt import adopt, register_hidden
+from samedevice.objects.adopt import adopt, register_layers
 
 
 def save_and_load(model):
@@ -30,12 +32,64 @@ def test_a_copy_is_whole_and_independent(clone):
     assert all(tensor.is_cpu for tensor in tensors(model))
 
 
+def test_a_shallow_copy_acts_on_itself():
+    model = adopt(module(fc=nn.Linear(1, 1), layers=[nn.Linear(1, 1)], tables=[torch.ones(1)]))
+    weight = model.fc.weight.item()
+    twin = copy.copy(model)
+    twin._modules = dict(twin._modules)
+    twin.fc = nn.Linear(1, 1)
+    twin.load_state_dict({key: value * 0 for key, value in model.state_dict().items()})
+    assert twin.double() is twin
+    assert (twin.fc.weight.item(), twin.fc.weight.dtype) == (0, torch.float64)
+    assert (model.fc.weight.item(), model.fc.weight.dtype) == (weight, torch.float32)
+
+
+def test_a_shallow_copy_outlives_its_original():
+    twin = copy.copy(copy.copy(everything()))
+    assert all(tensor.is_meta for tensor in tensors(twin.to("meta")))
+
+
+def test_loading_into_a_model_that_nothing_holds_says_what_to_do():
+    checkpoint = everything().state_dict()
+    with pytest.raises(RuntimeError, match="Keep it in a variable"):
+        everything().load_state_dict(checkpoint)
+
+
+Norms = collections.namedtuple("Norms", "norm")
+
+
+@pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy, save_and_load])
+@pytest.mark.parametrize("hold", [types.SimpleNamespace, Norms])
+def test_a_layer_swapped_by_a_tool_reaches_its_helper_object(hold, clone):
+    model = clone(adopt(module(helpers=[hold(norm=nn.BatchNorm1d(1))])))
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    *_, parent, norm = model.modules()
+    assert model.helpers[0].norm is norm and type(norm) is nn.SyncBatchNorm
+    ((name, _),) = parent.named_children()
+    setattr(parent, name, nn.Identity())
+    assert type(model.helpers[0].norm) is nn.Identity
+
+
+def test_a_layer_swapped_in_a_helper_object_is_registered_by_another_adoption():
+    model = adopt(module(helper=types.SimpleNamespace(fc=nn.Linear(1, 1))))
+    model.helper.fc = new = nn.Linear(2, 2, bias=False)
+    assert dict(adopt(model).named_parameters()) == {"helper.fc.weight": new.weight}
+
+
+def test_built_in_copies_suit_the_functions_that_refuse_adopted_containers():
+    gain = nn.Parameter(torch.ones(1))
+    model = adopt(module(groups=[{"params": [gain], "lr": 0.5}]))
+    (gain.grad,) = torch.autograd.grad(2 * gain, list(model.groups[0]["params"]))
+    torch.optim.SGD([dict(group) for group in model.groups]).step()
+    assert gain.tolist() == [0]
+
+
 def test_a_pickle_from_the_first_release_opens():
     model = torch.load(Path(__file__).with_name("adopted-0.1.pt"), weights_only=False)
     assert (len(model.steps), len(model.pair), [*model.heads]) == (2, 1, [0])
     assert len([*model.parameters()]) == 8
     assert all(tensor.is_meta for tensor in tensors(model.to("meta")))
-    assert register_hidden(model) == []
+    assert register_layers(model) == []
     with pytest.raises(RuntimeError, match="adopt` added"):
         model.load_state_dict({})
     assert pickle.loads(pickle.dumps(model)).steps[1] is torch.relu

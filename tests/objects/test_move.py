@@ -224,6 +224,55 @@ def test_an_own_to_decides_what_moves():
     assert moved.arguments == (torch.device("meta"), True)
 
 
+@pytest.mark.parametrize("value", [torch.ones(1), None])
+def test_an_own_to_writes_nothing_into_the_source(value):
+    class Batch(Plain):
+        def to(self, device):
+            self.device = self.notes["device"] = self.options.device = device
+            self.notes["log"][0].append(device)
+
+    source = Batch(value)
+    source.notes, source.options = {"log": ([],)}, types.SimpleNamespace()
+    source.tokenizer = Plain({"a": 1})
+    moved, meta = move(source, "meta"), torch.device("meta")
+    assert (source.notes, vars(source.options)) == ({"log": ([],)}, {})
+    assert (moved.notes, moved.options.device) == ({"log": ([meta],), "device": meta}, meta)
+    assert moved.tokenizer is source.tokenizer and not hasattr(source, "device")
+
+
+def test_an_own_to_that_assigns_data_leaves_the_source_tensor():
+    class Batch(Plain):
+        def to(self, device):
+            self.value.data = self.value.data.to(device) + self.value.shift
+
+    source = Batch(torch.ones(1))
+    source.value.shift = 1
+    assert (move(source, "cpu").value.tolist(), source.value.tolist()) == ([2], [1])
+
+
+def test_stored_methods_belong_to_the_copy():
+    class Reader(Plain):
+        def read(self):
+            return self.value["x"]
+
+    source, stranger = Reader({"x": torch.ones(1)}), Reader({"x": torch.ones(1)})
+    source.get, source.table = source.read, {"get": (source.read,)}
+    source.look_up, source.callback = source.value.get, stranger.read
+    moved = move(source, "meta")
+    assert moved.value["x"].is_meta and source.get().is_cpu
+    assert moved.get() is moved.table["get"][0]() is moved.look_up("x") is moved.value["x"]
+    assert moved.callback is source.callback
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
+def test_views_of_a_dict(mapping):
+    source = mapping(x=torch.ones(1), name="a")
+    values, items = move([source.values(), source.items()], "meta")
+    assert (type(values), type(items)) == (type(source.values()), type(source.items()))
+    x, name = values
+    assert x.is_meta and name == "a" and dict(items)["x"] is x and source["x"].is_cpu
+
+
 def test_a_to_that_is_not_about_devices_is_not_called():
     class Quantity:
         def to(self, unit):

@@ -94,6 +94,22 @@ def test_overlapping_slices_upload_only_what_they_cover():
     assert first.untyped_storage().nbytes() == 6 * 4
 
 
+def test_shifted_columns_stay_shared_without_their_matrix():
+    matrix = torch.arange(1e6).view(1000, 1000)
+    inputs, targets = move([matrix[:-1, 3], matrix[1:, 3]], "cpu", torch.float64)
+    assert inputs.untyped_storage().nbytes() == 1000 * 8
+    assert targets.data_ptr() == inputs[1:].data_ptr()
+    assert targets.tolist() == matrix[1:, 3].tolist()
+
+
+def test_views_that_are_spread_too_thin_are_copied_alone():
+    matrix = torch.arange(1e6).view(1000, 1000)
+    views = [matrix[0], matrix[:, 0]]
+    moved = move(views, "cpu", torch.float64)
+    assert [view.untyped_storage().nbytes() for view in moved] == [8000, 8000]
+    assert [view.tolist() for view in moved] == [view.tolist() for view in views]
+
+
 def test_a_conjugate_view_keeps_its_values():
     z = torch.tensor([1j, 2j])
     moved = move([z.imag, z.conj().imag], "cpu", torch.float64)

@@ -62,6 +62,7 @@ def test_a_hook_on_a_replica_leaves_the_original_alone():
     modules.add_private_pre_hook(replica, lambda module, args, kwargs: calls.append(module))
     replica(original(1))
     assert calls == [replica]
+    assert modules.is_replica(replica) and not modules.is_replica(original)
     assert modules.plain_attributes(replica) == {}
 
 

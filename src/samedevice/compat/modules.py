@@ -15,6 +15,7 @@ CONVERT_METHOD = "_apply"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {
+    "__reduce_ex__",
     "_compiled_call_impl",
     "_ddp_params_and_buffers_to_ignore",
     "_flat_weight_refs",
@@ -88,6 +89,10 @@ def blank_replica(module: nn.Module) -> nn.Module:
     """A shallow copy whose members the caller is to set, ignoring overrides on the instance."""
     replica: nn.Module = type(module)._replicate_for_data_parallel(module)
     return replica
+
+
+def is_replica(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_replica"))
 
 
 def add_private_pre_hook(replica: nn.Module, hook: Callable[..., None]) -> RemovableHandle:

@@ -14,7 +14,7 @@ from samedevice.compat.modules import converts_own_tensors, exempt_from_ddp_broa
 from samedevice.objects.assignments import assigned_later
 from samedevice.objects.follow import (
     Attributes,
-    Override,
+    hidden_overlaps,
     hidden_views,
     keeping_aliases,
     make_attributes_follow,
@@ -29,6 +29,7 @@ from samedevice.objects.hidden import (
 )
 from samedevice.objects.move import Device, as_device
 from samedevice.objects.nest import Replacements
+from samedevice.objects.overrides import override
 from samedevice.objects.register import register_attribute
 from samedevice.objects.walk import is_a
 
@@ -59,15 +60,6 @@ def adopt(model: M, device: Device | None = None, keep_hidden: Iterable[str] = (
     if target is not None:
         model.to(target)
     return model
-
-
-def register_hidden(model: nn.Module, keep_hidden: Iterable[str] = ()) -> list[Hidden]:
-    """Adopt without moving or telling.
-
-    Returns what was registered, and the plain tensors that follow `.to()` from now on.
-    """
-    registered, following = _adopt(model, keep_hidden)
-    return registered + [hidden for hidden in following if not hidden.is_trainable]
 
 
 def register_layers(model: nn.Module) -> list[Hidden]:
@@ -138,6 +130,7 @@ def _candidates(survey: Survey) -> list[Hidden]:
     if all(hidden.is_trainable for hidden in members):
         return members
     views = hidden_views(survey)
+    overlapping = {id(tensor) for group in hidden_overlaps(survey, views) for tensor in group}
     state = frozenset().union(*map(assigned_later, {type(node.value) for node in survey.modules}))
 
     def suits_a_buffer(hidden: Hidden) -> bool:
@@ -145,6 +138,7 @@ def _candidates(survey: Survey) -> list[Hidden]:
             hidden.attribute in state  # a buffer refuses `self.total = 0`
             or hasattr(type(hidden.owner), hidden.attribute)
             or id(hidden.value) in views
+            or id(hidden.value) in overlapping  # buffers are converted one by one
             or hidden.value.requires_grad  # a moved buffer would no longer be a leaf
             or converts_own_tensors(hidden.owner)
         )
@@ -192,7 +186,7 @@ def _note_additions(model: nn.Module, registered: list[Hidden]) -> None:
             keys += layer.state_dict(prefix=f"{prefix}.", keep_vars=True)
     if keys:
         vars(model)[_NEW_KEYS] = tuple(dict.fromkeys([*vars(model).get(_NEW_KEYS, ()), *keys]))
-        vars(model).setdefault("load_state_dict", Override(load_adopted_state, model))
+        override(model, "load_state_dict", load_adopted_state)
 
 
 def _describe(model: nn.Module, registered: list[Hidden], following: list[Hidden]) -> str:

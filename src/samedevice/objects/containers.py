@@ -25,7 +25,7 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from samedevice.compat.modules import discard_member, set_member
+from samedevice.compat.modules import discard_member, is_replica, registered_members, set_member
 
 
 class _Container(nn.Module):
@@ -239,6 +239,25 @@ class AdoptedDict(_Container, MutableMapping[Any, Any]):
 
 class Mirror(nn.Module):
     """Registers the layers and parameters of an object that has to stay what it is."""
+
+    # Told the old and the new member after a swap here, so that the object can get it too.
+    on_replace: Callable[[Any, Any], None] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        with self._passing_on(name):
+            super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        with self._passing_on(name):
+            super().add_module(name, module)
+
+    @contextmanager
+    def _passing_on(self, name: str) -> Iterator[None]:
+        old = dict(registered_members(self)).get(name)
+        yield
+        new = dict(registered_members(self)).get(name)
+        if old is not None and new is not old and self.on_replace and not is_replica(self):
+            self.on_replace(old, new)
 
 
 def member_name(key: Any, position: int) -> str:

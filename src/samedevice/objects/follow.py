@@ -4,10 +4,10 @@ Some things cannot be registered without breaking the code around them: a list o
 a list, and a frozen teacher must stay out of `parameters()`. Their owner gets two methods
 overridden on the instance, so its class and its `forward` remain as they were.
 
-Pickles of adopted models name `Override`, `convert_all` and `replicate_all`: keep them importable.
+Pickles of adopted models name `convert_all`, `replicate_all` and `replace_member`, and older ones
+look for `Override` here: keep them importable.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +20,9 @@ from samedevice.compat import modules as internals
 from samedevice.compat.modules import plain_attributes, registered_members
 from samedevice.objects.hidden import MEMBER_TYPES, Survey
 from samedevice.objects.nest import Nest, Replacements
-from samedevice.objects.views import ViewOf, find_bases
+from samedevice.objects.overrides import Override as Override
+from samedevice.objects.overrides import drop_overrides, override
+from samedevice.objects.views import ViewOf, convert_together, find_bases, overlapping_groups
 from samedevice.objects.walk import Node, is_a, walk
 
 Convert = Callable[[Tensor], Tensor]
@@ -28,33 +30,9 @@ Convert = Callable[[Tensor], Tensor]
 _PENDING_HOOK = "_samedevice_pending_hook"
 
 
-class Override:
-    """A method of one instance. It pickles, and makes no cycle that would keep GPU memory alive."""
-
-    __slots__ = ("_function", "_module")
-
-    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
-        self._function = function
-        self._module = weakref.ref(module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._owner(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Override, (self._function, self._owner())
-
-    def _owner(self) -> nn.Module:
-        if (module := self._module()) is None:
-            raise RuntimeError(
-                "this is a shallow copy of an adopted module that no longer exists; "
-                "copy adopted modules with `copy.deepcopy`"
-            )
-        return module
-
-
 def make_attributes_follow(module: nn.Module) -> None:
-    vars(module).setdefault(internals.CONVERT_METHOD, Override(convert_all, module))
-    vars(module).setdefault(internals.REPLICATE_METHOD, Override(replicate_all, module))
+    override(module, internals.CONVERT_METHOD, convert_all)
+    override(module, internals.REPLICATE_METHOD, replicate_all)
 
 
 class Attributes:
@@ -87,6 +65,17 @@ def hidden_views(survey: Survey) -> dict[int, ViewOf]:
     return find_bases(plain, [*_registered_tensors(survey).values(), *parameters])
 
 
+def hidden_overlaps(survey: Survey, views: dict[int, ViewOf]) -> list[list[Tensor]]:
+    """The groups of hidden tensors that overlap, although none is a view of another."""
+    ours = (h.value for h in survey.hidden if not internals.converts_own_tensors(h.owner))
+    return [*overlapping_groups(t for t in ours if type(t) is Tensor and id(t) not in views)]
+
+
+def replace_member(owner: nn.Module, old: Any, new: Any) -> None:
+    """Put `new` wherever the plain attributes of `owner` hold `old`."""
+    Attributes(Survey(owner), [owner]).update({id(old): new})
+
+
 @contextmanager
 def keeping_aliases(survey: Survey) -> Iterator[Replacements]:
     """Point plain attributes at whatever takes the place of a registered tensor in this block.
@@ -104,7 +93,7 @@ def keeping_aliases(survey: Survey) -> Iterator[Replacements]:
     for hidden in survey.hidden:
         if isinstance(hidden.value, Tensor) and (view := views.get(id(hidden.value))):
             base = replacements.get(id(view.base), view.base)
-            if base.data_ptr() != addresses[id(hidden.value)] and base.is_contiguous():
+            if base.data_ptr() != addresses[id(hidden.value)]:
                 replacements[id(hidden.value)] = view.retake(hidden.value, base)
     Attributes(survey, (node.value for node in survey.modules)).update(replacements)
 
@@ -114,14 +103,17 @@ def converting_hidden(model: nn.Module, convert: Convert) -> Iterator[None]:
     """Convert the hidden members in place, once the block has converted the registered ones."""
     survey = Survey(model)
     views = hidden_views(survey)
+    overlaps = hidden_overlaps(survey, views)
     with keeping_aliases(survey) as replacements:
         yield
+        for group in overlaps:
+            replacements |= convert_together(group, convert)
         for hidden in survey.hidden:
             member = hidden.value
             if isinstance(member, nn.Module):
                 internals.convert_registered(member, _RegisteredOnly(convert))
-            elif id(member) in views:
-                continue  # taken anew from its base
+            elif id(member) in views or id(member) in replacements:
+                continue  # taken anew from its base, or converted with its group
             elif isinstance(member, nn.Parameter):
                 replacements[id(member)] = _convert_parameter(member, convert)
             elif member.requires_grad and member.is_leaf:
@@ -181,8 +173,7 @@ def _convert_leaf(leaf: Tensor, convert: Convert) -> Tensor:
 
 def _blank_replica(module: nn.Module) -> nn.Module:
     replica = internals.blank_replica(module)
-    for name in [name for name, value in vars(replica).items() if type(value) is Override]:
-        del vars(replica)[name]
+    drop_overrides(replica)
     return replica
 
 

@@ -114,7 +114,7 @@ class _Mover:
         return tuple(copy) if cls is tuple else copy
 
     def move_any(self, value: Any) -> Any:
-        nest = Nest(value, self._is_leaf, use_pytrees=True)
+        nest = Nest(value, self._is_leaf, is_batch=True)
         return nest.copy(self._move_leaves(nest.leaves))
 
     def _is_leaf(self, value: Any) -> bool:
@@ -129,9 +129,7 @@ class _Mover:
         moved: Replacements = {}
         for group in overlapping_groups(leaf for leaf in leaves if is_a(leaf, Tensor)):
             with self._naming(group[0]):
-                moved.update(
-                    zip(map(id, group), convert_together(group, self.convert), strict=True)
-                )
+                moved |= convert_together(group, self.convert)
         for leaf in leaves:
             if id(leaf) in moved or is_a(leaf, _IN_PLACE):
                 continue
@@ -165,7 +163,7 @@ class _Mover:
     def _ask(self, value: Any) -> Any:
         """Let an object's own `to` decide what moves. It may work in place, so it gets a copy."""
         nest = Nest(value, lambda part: is_a(part, _MOVABLE))
-        copy = nest.copy({id(leaf): leaf for leaf in nest.leaves})
+        copy = nest.copy_for_writing({id(leaf): _stand_in(leaf) for leaf in nest.leaves})
         if isinstance(copy, Mapping) and (inner := self._overlooked(copy)):
             Nest(copy, lambda part: is_a(part, _MOVABLE) or id(part) in inner).update(inner)
         parameters = _to_parameters(type(value))
@@ -189,6 +187,15 @@ class _Mover:
             if node := next((node for node in walk(self.root) if node.value is leaf), None):
                 error.add_note(f"while moving {name}{node.path} to {self.device or self.dtype}")
             raise
+
+
+def _stand_in(leaf: Any) -> Any:
+    """Another tensor on the same memory, so that `.data = ...` leaves the source where it is."""
+    if type(leaf) is not Tensor or leaf.requires_grad:
+        return leaf  # autograd and optimizers know it by its identity
+    twin = leaf.detach()
+    twin.__dict__ = vars(leaf) | vars(twin)
+    return twin
 
 
 def _moves_itself(value: Any) -> bool:

@@ -1,9 +1,10 @@
 """Swap some of the objects deep inside another, in a copy or in place."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, UserDict, UserList, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any
 
 from samedevice.compat import pytrees
@@ -11,6 +12,15 @@ from samedevice.objects.layout import ATOMS, Layout, layout_of
 
 # From the id of an object to the object that takes its place.
 Replacements = dict[int, Any]
+
+_NO_LAYOUT = Layout(None, None, {})
+_LIKE_CONTAINERS = (UserDict, UserList, SimpleNamespace)
+# From the type of `some_dict.values()` to the dict's type and the method that made it.
+_DICT_VIEWS = {
+    type(getattr(cls(), method)()): (cls, method)
+    for cls in (dict, OrderedDict)
+    for method in ("values", "items")
+}
 
 
 @dataclass(slots=True)
@@ -31,11 +41,12 @@ class _Holder:
 class Nest:
     """An object taken apart down to its leaves, to be put together again with other leaves.
 
-    Objects that appear twice or hold themselves do so afterwards too. With `use_pytrees`, types
-    registered with PyTorch are taken apart and built by the functions they were registered with.
+    Objects that appear twice or hold themselves do so afterwards too. A bound method is not
+    entered, but goes with its object if that is replaced. With `is_batch`, views of dicts are
+    entered too, and types registered with PyTorch are taken apart and built by its functions.
     """
 
-    def __init__(self, root: Any, is_leaf: Callable[[Any], bool], use_pytrees: bool = False):
+    def __init__(self, root: Any, is_leaf: Callable[[Any], bool], is_batch: bool = False):
         self.root = root
         self.leaves: list[Any] = []
         self._holders: list[_Holder] = []  # each after its parts, cycles aside
@@ -53,7 +64,10 @@ class Nest:
                 seen.add(id(part))
                 if is_leaf(part):
                     self.leaves.append(part)
-                elif inner := _take_apart(part, use_pytrees):
+                elif method := _as_method(part):
+                    self._held_by[id(part.__self__)].append(method)
+                    self._holders.append(method)
+                elif inner := _take_apart(part, is_batch):
                     stack.append((inner, iter(inner.parts())))
                     break
             else:
@@ -63,7 +77,26 @@ class Nest:
 
     def copy(self, replacements: Replacements) -> Any:
         """A new root. Whatever leads to a replaced leaf is copied, and the rest is shared."""
-        stale = self._leading_to(replacements, past=lambda holder: True)
+        return self._copy(replacements, set())
+
+    def copy_for_writing(self, replacements: Replacements) -> Any:
+        """Like `copy`, but the root and the containers in what is copied are never shared."""
+        holders = {id(holder.value): holder for holder in self._holders}
+        pending = self._leading_to(replacements, past=lambda holder: True)
+        root = holders.get(id(self.root))
+        if root and (root.attributes or root.layout.container):
+            pending.append(root)
+        reached = {id(holder.value) for holder in pending}
+        for holder in pending:
+            for key in map(id, holder.parts()):
+                if key not in reached and key in holders and _is_container(holders[key]):
+                    reached.add(key)
+                    pending.append(holders[key])
+        return self._copy(replacements, {key for key in reached if not holders[key].build})
+
+    def _copy(self, replacements: Replacements, also: set[int]) -> Any:
+        leading = set(map(id, self._leading_to([*replacements, *also], past=lambda holder: True)))
+        stale = [h for h in self._holders if id(h) in leading or id(h.value) in also]
         blanks = {id(h.value): h.layout.blank(h.value) for h in stale if not h.build}
         return self._assemble(stale, replacements | blanks)
 
@@ -74,7 +107,7 @@ class Nest:
             stale, replacements | {id(h.value): h.value for h in stale if not h.build}
         )
 
-    def _leading_to(self, leaves: Replacements, past: Callable[[_Holder], bool]) -> list[_Holder]:
+    def _leading_to(self, leaves: Iterable[int], past: Callable[[_Holder], bool]) -> list[_Holder]:
         found = set()
         pending = [*leaves]
         for part in pending:
@@ -111,11 +144,37 @@ class Nest:
         return new.get(id(self.root), self.root)
 
 
-def _take_apart(value: Any, use_pytrees: bool) -> _Holder | None:
+def _is_container(holder: _Holder) -> bool:
+    return holder.layout.container is not None or issubclass(type(holder.value), _LIKE_CONTAINERS)
+
+
+def _as_method(value: Any) -> _Holder | None:
+    def bind(items: list[Any]) -> Any:
+        if type(value) is MethodType:
+            return MethodType(value.__func__, items[0])
+        return getattr(items[0], value.__name__)
+
+    if type(value) is MethodType or type(value) is BuiltinMethodType:
+        return _Holder(value, _NO_LAYOUT, [value.__self__], {}, bind)
+    return None
+
+
+def _take_apart_view(view: Any) -> _Holder:
+    cls, method = _DICT_VIEWS[type(view)]
+
+    def build(items: list[Any]) -> Any:
+        return getattr(cls(zip(view.mapping, items, strict=True)), method)()
+
+    return _Holder(view, _NO_LAYOUT, [*view.mapping.values()], {}, build)
+
+
+def _take_apart(value: Any, is_batch: bool) -> _Holder | None:
     layout = layout_of(type(value))
     if layout is None:
         return None
-    if use_pytrees and layout.container is None and pytrees.is_registered(type(value)):
+    if is_batch and type(value) in _DICT_VIEWS:
+        return _take_apart_view(value)
+    if is_batch and layout.container is None and pytrees.is_registered(type(value)):
         items, build = pytrees.take_apart(value)
         return _Holder(value, layout, items, {}, build)
     holder = _Holder(value, layout, [*layout.values(value)], layout.attributes(value), None)

@@ -15,8 +15,10 @@ from samedevice.objects.containers import (
     Mirror,
     member_name,
 )
+from samedevice.objects.follow import replace_member
 from samedevice.objects.hidden import Hidden
 from samedevice.objects.nest import Replacements
+from samedevice.objects.overrides import Override
 from samedevice.objects.walk import Node, children
 
 _ADOPTED: dict[type, type[AdoptedList | AdoptedTuple | AdoptedDict]] = {
@@ -113,7 +115,9 @@ def _mirror(members: list[Hidden]) -> None:
                 set_member(parent, name, member.value)
                 continue
             if not isinstance(dict(registered_members(parent)).get(name), Mirror):
-                _add(parent, name, Mirror())
+                mirror = Mirror()
+                mirror.on_replace = Override(replace_member, member.owner)
+                _add(parent, name, mirror)
             parent = dict(registered_members(parent))[name]
 
 

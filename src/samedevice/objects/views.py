@@ -1,5 +1,6 @@
 """Tensors that share memory, and how they go on sharing it elsewhere."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,55 +11,120 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samedevice.objects.nest import Replacements
+
 # Views are compared in pairs, unless there are so many that marking their elements is quicker.
 _MANY_VIEWS = 16
+# Sharing is worth a copy this many times the size of the views, or one of this many bytes.
+_MAX_STRETCH_RATIO = 8
+_SMALL_STRETCH_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
 class ViewOf:
-    """Where a view lies in a contiguous base, so that it can be taken again from a moved one."""
+    """Where a view lies in a base without gaps, so that it can be taken again from a moved one."""
 
     base: Tensor
     offset: int
+    base_strides: tuple[int, ...]  # as they were, since a parameter is converted in place
 
     def retake(self, view: Tensor, base: Tensor) -> Tensor:
+        """The same elements of the new base; a copy of them if no strides can reach them there."""
         source = base if view.requires_grad else base.detach()
+        place = self._place_in(base, view)
         with torch.enable_grad():
-            return source.as_strided(view.shape, view.stride(), _start(base) + self.offset)
+            if place is None:
+                source = source.new_empty_strided(base.shape, self.base_strides).copy_(source)
+            offset, strides = place or (self.offset, view.stride())
+            return source.as_strided(view.shape, strides, _start(source) + offset)
+
+    def _place_in(self, base: Tensor, view: Tensor) -> tuple[int, tuple[int, ...]] | None:
+        """The view's offset and strides in a base whose memory format may have changed."""
+        axes = [
+            a for a in zip(self.base_strides, base.shape, base.stride(), strict=True) if a[1] > 1
+        ]
+        if all(old == new for old, _, new in axes):
+            return self.offset, view.stride()
+        rest = np.array([self.offset, *view.stride()])
+        counts = np.array([1, *(size - 1 for size in view.shape)])
+        place = np.zeros_like(rest)
+        for old_stride, size, new_stride in sorted(axes, reverse=True):
+            steps, rest = np.divmod(rest, old_stride)
+            if steps @ counts >= size:  # it runs on into the next axis, as `view(-1)` does
+                return None
+            place += steps * new_stride
+        return int(place[0]), tuple(map(int, place[1:]))
 
 
 def find_bases(views: Iterable[Tensor], others: Iterable[Tensor]) -> dict[int, ViewOf]:
     """By id, those of `views` that lie within one of `others`, or else within one of their own."""
-    views = sorted((view for view in views if _memory(view)), key=Tensor.numel, reverse=True)
-    bases = _by_memory(base for base in others if _memory(base) and base.is_contiguous())
+    views = sorted(filter(_memory, views), key=lambda t: (_is_dense(t), t.numel()), reverse=True)
+    bases = _by_memory(base for base in others if _memory(base) and _is_dense(base))
     found = {}
     for view in views:
         candidates = bases[_memory(view)]
         for base in candidates:
             if _start(base) <= _start(view) and _end(view) <= _end(base):
-                found[id(view)] = ViewOf(base, _start(view) - _start(base))
+                found[id(view)] = ViewOf(base, _start(view) - _start(base), base.stride())
                 break
         else:
-            if view.is_contiguous():
+            if _is_dense(view):
                 candidates.append(view)
     return found
 
 
 def overlapping_groups(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """The groups of two or more tensors without grad that have elements in common."""
+    """The groups of tensors without grad that have elements in common, and lie close together."""
     for memory, views in _by_memory(t for t in tensors if not t.requires_grad).items():
         if memory and len(views) > 1 and not (len(views) > _MANY_VIEWS and _are_disjoint(views)):
-            yield from (group for group in _connect(views) if len(group) > 1)
+            yield from (group for group in _connect(views) if len(group) > 1 and _is_close(group))
 
 
-def convert_together(group: list[Tensor], convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def convert_together(group: list[Tensor], convert: Callable[[Tensor], Tensor]) -> Replacements:
     """Convert the stretch of memory that the group covers, and view it as each member did."""
-    start, end = min(map(_start, group)), max(map(_end, group))
-    stretch = group[0].as_strided((end - start,), (1,), start)
+    span = _span(group)
+    stretch = group[0].as_strided((len(span),), (span.step,), span.start)
     converted = convert(stretch)
     if converted is stretch:
-        return group
-    return [converted.as_strided(t.shape, t.stride(), _start(t) - start) for t in group]
+        return {id(view): view for view in group}
+    converted = converted.contiguous()
+    return {
+        id(view): converted.as_strided(
+            view.shape,
+            [stride // span.step for stride in view.stride()],
+            _start(converted) + span.index(_start(view)),
+        )
+        for view in group
+    }
+
+
+def _span(group: list[Tensor]) -> range:
+    """The fewest evenly spaced places in the storage that include all of the group's elements."""
+    start = min(map(_start, group))
+    distances = [stride for view in group for stride, _ in _axes(view)]
+    distances += (_start(view) - start for view in group)
+    return range(start, max(map(_end, group)), math.gcd(*distances) or 1)
+
+
+def _is_close(group: list[Tensor]) -> bool:
+    own = sum(math.prod(size for stride, size in _axes(view) if stride) for view in group)
+    small = _SMALL_STRETCH_BYTES // group[0].element_size()
+    return len(_span(group)) <= max(_MAX_STRETCH_RATIO * own, small)
+
+
+def _axes(view: Tensor) -> list[tuple[int, int]]:
+    """The stride and size of each axis that has more than one element, innermost first."""
+    return sorted(axis for axis in zip(view.stride(), view.shape, strict=True) if axis[1] > 1)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous in some order of its axes."""
+    expected = 1
+    for stride, size in _axes(tensor):
+        if stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def _memory(tensor: Tensor) -> Hashable:
