@@ -3,7 +3,7 @@
 from torch import nn
 
 from samedevice.diagnosis.cause import Cause
-from samedevice.diagnosis.lines import construction_line, own_line
+from samedevice.diagnosis.lines import construction_line, own_line, sets_weights_by_hand
 from samedevice.diagnosis.owners import InLayer, tensors_of
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.wording import brief
@@ -64,7 +64,8 @@ def _stranded_part(lineage: list[nn.Module], registry: Registry) -> nn.Module:
 
 
 def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
-    name = type(layer).__name__
+    name, is_fixed_filter = type(layer).__name__, sets_weights_by_hand(origin)
+    caveat = None if is_fixed_filter else "the layer ran with fresh weights, which nothing trains"
     return Cause(
         Rule.LAYER_BUILT_IN_FORWARD,
         origin,
@@ -72,7 +73,7 @@ def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
         Help("build it once in `__init__`, and keep it as an attribute"),
         f"a new, untrained {name}",
         headline=f"a {name} that `forward` builds is not part of the model",
-        caveat=lambda: "the layer ran with fresh weights, which nothing trains",
+        caveat=lambda: caveat,
     )
 
 

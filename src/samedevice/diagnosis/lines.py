@@ -117,3 +117,16 @@ def _binds(scope: ast.AST, name: str) -> bool:
     if isinstance(scope, ast.For):
         return any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(scope.target))
     return isinstance(scope, ast.FunctionDef) and name in [a.arg for a in scope.args.args]
+
+
+def sets_weights_by_hand(construction: Location | None) -> bool:
+    """Whether the function goes on from `blur = nn.Conv2d(...)` to `blur.weight`."""
+    if not (found := find_node(construction)):
+        return False
+    source, node = found
+    statement, function = source.statement(node), source.function(node)
+    if not isinstance(statement, ast.Assign) or function is None:
+        return False
+    weight = f"{ast.unparse(statement.targets[0])}.weight"
+    attributes = (inner for inner in ast.walk(function) if isinstance(inner, ast.Attribute))
+    return any(ast.unparse(attribute) == weight for attribute in attributes)

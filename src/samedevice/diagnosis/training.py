@@ -88,7 +88,9 @@ class TrainingAudit:
         for layer in fresh.values():
             birth = registry.birth_of(layer)
             if birth and id(layer) not in inner and (parameter := neglected(layer)) is not None:
-                yield parameter, built_in_forward(layer, construction_line(layer, birth, False))
+                cause = built_in_forward(layer, construction_line(layer, birth, False))
+                if cause.caveat():
+                    yield parameter, cause
         for model in registry.models:
             if any(id(parameter) in claimed for parameter in model.parameters()):
                 for hidden in hidden_members(model):

@@ -49,7 +49,7 @@ def wrong_dtype(call: Call) -> Fault | None:
                 continue
             if given.dtype is not wanted:
                 # Float labels may be wrong in more than their dtype, so they are never cast.
-                curable = not given.is_floating_point()
+                curable = not given.is_floating_point() and not _may_be_a_mask(call, given)
                 return Fault(Symptom.DTYPE, call, [given], dtype=wanted, curable=curable)
             data = [tensor for tensor in data if tensor is not given]
     return _mixed_data(call, data) if data else None
@@ -70,6 +70,10 @@ def refused_in_backward(call: Call) -> Fault | None:
             symptom = Symptom.DTYPE_IN_BACKWARD
             return Fault(symptom, call, [target], dtype=given.dtype, curable=False)
     return None
+
+
+def _may_be_a_mask(call: Call, index: Tensor) -> bool:
+    return call.name == "__getitem__" and bool((index.cpu() <= 1).all())
 
 
 def _may_be_float(call: Call, given: Tensor) -> bool:
