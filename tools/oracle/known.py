@@ -1,6 +1,34 @@
-"""Why the virtual GPU differs, for each entry in which it does."""
+"""Why the virtual GPU differs, for each entry in which it does. docs/agreement.md lists them."""
 
-RULE_DIFFERENCES: dict[str, str] = {}
+_RULE_REASONS = {
+    "The CPU has no kernel for a dtype that CUDA takes, and a wider one does not stand in": (
+        "logcumsumexp median nanmedian nanmean nansum sparse.sampled_addmm tril_indices"
+        " triu_indices"
+    ),
+    "It has a CUDA kernel only, so the virtual GPU says that it is not simulated": (
+        "torch.ops.aten._efficient_attention_forward torch.ops.aten._flash_attention_forward"
+        " nn.functional.linear_cross_entropy.chunked"
+        " nn.functional.linear_cross_entropy.chunked_none"
+    ),
+    "It needs a newer GPU than the oracle's, which the virtual GPU lets pass": (
+        "torch._scaled_mm torch._scaled_mm_v2"
+    ),
+    "CUDA lacks it, but the CPU's attention calls it, so the virtual GPU lets it pass": (
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"
+    ),
+    "CUDA lacks a dtype for some reductions only, and the virtual GPU lets it pass for all": (
+        "scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean scatter_reduce.prod"
+    ),
+    "CUDA refuses an `out=` form or a 0-dim CPU operand that the virtual GPU lets pass": (
+        "narrow_copy nn.functional.linear nn.functional.cosine_similarity"
+    ),
+    "Its CUDA kernel calls an operator that autocast changes, and its CPU kernel another": (
+        "trace linalg.matrix_sqrth"
+    ),
+}
+RULE_DIFFERENCES = {
+    entry: reason for reason, entries in _RULE_REASONS.items() for entry in entries.split()
+}
 VALUE_DIFFERENCES = {
     "sparse.mm.reduce": "A true finding, as CUDA has no such kernel",
     "tensor_split": "A true finding, as the sweep moves the split points, which CUDA refuses",

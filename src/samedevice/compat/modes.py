@@ -22,6 +22,14 @@ _mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 _redispatch = getattr(overrides, "redispatch_function", None)
 
 CAN_ENTER_OPERATORS = _redispatch is not None
+# Each checks its arguments and then makes one C call, so after a failure it can run again.
+THIN_WRAPPERS = frozenset(
+    getattr(torch.nn.functional, name)
+    for name in (
+        *("relu", "leaky_relu", "elu", "silu", "hardtanh", "softmax", "log_softmax"),
+        *("dropout", "layer_norm", "group_norm", "batch_norm"),
+    )
+)
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
 

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from samedevice.rules.tables import load_table
 
 HALVES = ("float16", "bfloat16")
+# Their second and third results are statistics, which CUDA keeps in float32.
+WITH_STATISTICS = (
+    *("native_layer_norm", "native_batch_norm"),
+    *("_native_batch_norm_legit", "_batch_norm_with_update"),
+)
 
 _ERRORS = {kind.__name__: kind for kind in (NotImplementedError, RuntimeError)}
 _SCALAR_TYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"}
@@ -17,7 +22,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 def suspect_dtypes(function: str) -> list[str]:
     """The dtypes with which `function` may reach a kernel that only the CPU has."""
     name = function.removesuffix("_")
-    if name.removeprefix("native_") in _ONE_DTYPE:
+    if name.removeprefix("native_") in _ONE_DTYPE or name in WITH_STATISTICS:
         return list(HALVES)
     return list(load_table("dtypes")["may_reach_a_lack"].get(name, ()))
 
@@ -40,6 +45,11 @@ def cuda_has_kernel(function: str, dtype: str) -> bool:
     # Which half-precision kernels the CPU has depends on the processor, so no table is complete.
     lacking = (*table["neither_has"].get(name, ()), *suspect_dtypes(function))
     return dtype in HALVES and dtype not in lacking
+
+
+def keeps_float32(function: str, dtype: str) -> bool:
+    """cuFFT has no bfloat16, so PyTorch widens the input and does not narrow the result."""
+    return dtype == "bfloat16" and (function.startswith("fft_") or function == "stft")
 
 
 def autocast_policies() -> dict[str, str]:

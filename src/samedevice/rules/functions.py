@@ -97,6 +97,13 @@ def _tensor_split(*args: Any, **kwargs: Any) -> str:
     return whole.device
 
 
+def _least_squares(*args: Any, driver: str | None = None, **kwargs: Any) -> None:
+    if driver not in (None, "gels") and next(_tensors((args, *kwargs.values()))).device != CPU:
+        raise RuntimeError(
+            "torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA"
+        )
+
+
 def _first_together(count: int | None, message: str) -> Rule:
     """The first `count` tensors must share a device."""
 
@@ -135,19 +142,20 @@ _FOLLOWERS = (
 _WINDOW = "input and window must be on the same device but got self on {} and window on {}"
 _QUANTILE = "quantile() q tensor must be on the same device as the input tensor"
 
-# These refuse a GPU tensor even among others on the same GPU.
-HOST_ARGUMENT_RULES: dict[str, Rule] = {
+# These can refuse a call whose tensors are all on one GPU.
+ALWAYS_ASKED: dict[str, Rule] = {
     "_pack_padded_sequence": _packing,
     "_pad_packed_sequence": _packing,
     "tensor_split": _tensor_split,
+    "linalg_lstsq": _least_squares,
 }
 RULES: dict[str, Rule] = {
-    **HOST_ARGUMENT_RULES,
+    **ALWAYS_ASKED,
     **dict.fromkeys(_FOLLOWERS.split(), _follow_first),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
     **{name: _out_beside_input(name.replace("linalg_", "linalg.")) for name in _CHECK_OUT.split()},
     "inner": _first_together(
-        2, "Expected tensor to have {} DeviceType, but got tensor with {} DeviceType"
+        None, "Expected tensor to have {} DeviceType, but got tensor with {} DeviceType"
     ),
     "__getitem__": _get_item,
     "__setitem__": _set_item,

@@ -14,14 +14,14 @@ from samedevice.compat import modes
 from samedevice.compat.dispatch import any_autocast, custom_operator_name
 from samedevice.compat.tensors import dtype_of, holder_of, storage_of, unwatched
 from samedevice.rules import functions, messages
-from samedevice.rules.dtypes import suspect_dtypes
+from samedevice.rules.dtypes import WITH_STATISTICS, suspect_dtypes
 from samedevice.virtual.autocast import Autocast
 from samedevice.virtual.factories import Factories, device_argument
 from samedevice.virtual.generators import with_checked_generator
 from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, NotSimulatedError, is_gpu
 from samedevice.virtual.operators import Judge
 from samedevice.virtual.tags import Block, seen, tag_results
-from samedevice.virtual.widening import lacking_dtype, run_widened
+from samedevice.virtual.widening import lacking_dtype, run_widened, with_wide_statistics
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
 from samedevice.watch.history import HOST, UNSURE, History, Place, by_relevance, history_of, mix_in
 from samedevice.watch.mode import run_directly
@@ -73,7 +73,7 @@ class Compute:
 
     def runner_for(self, func: Any) -> Runner:
         name, machine, carefully = name_of(func), self._machine, self.run_carefully
-        if name in functions.HOST_ARGUMENT_RULES or custom_operator_name(func):
+        if name in functions.ALWAYS_ASKED or custom_operator_name(func):
             return carefully
         suspects = _suspects(name)
 
@@ -130,6 +130,8 @@ class Compute:
                 result = self._run_as(leader, call)
             if self._machine.in_bad_fork and _launched_a_kernel(result):
                 raise AcceleratorError(messages.KERNEL_AFTER_FORK)
+            if call.name in WITH_STATISTICS:
+                result = with_wide_statistics(result)
         if call.name in functions.HOST_RESULTS:
             tag_results(result[functions.HOST_RESULTS[call.name]], HOST, histories, call.name)
         _finish(call, place, result)
@@ -166,7 +168,7 @@ def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place,
     known = sorted((h.place for h in histories if h.place is not UNSURE), key=_weight)
     places = {str(place.device): place for place in known}
     mixed = len(places) > 1 and not any(tensor.is_meta for tensor in call.tensors)
-    if not mixed and call.name not in functions.HOST_ARGUMENT_RULES:
+    if not mixed and call.name not in functions.ALWAYS_ASKED:
         return likely, False
     if rule := functions.RULES.get(call.name):
 

@@ -38,8 +38,8 @@ class Factories:
             return call.run()
         _check_arguments(call, place)
         result = _on_host(with_checked_generator(call, place), device).run()
-        if device is None and model is not None:
-            tag_results(result, place, [seen(model)], call.name)
+        if call.targets or (device is None and model is not None):
+            tag_results(result, place, [seen(tensor) for tensor in call.tensors[:1]], call.name)
         elif isinstance(result, Tensor):
             result = self._place_new(result, place, placing(Kind.MADE, call.name, device), call)
         else:

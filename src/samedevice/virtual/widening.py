@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.rules.dtypes import cuda_has_kernel, dtype_name
+from samedevice.rules.dtypes import cuda_has_kernel, dtype_name, keeps_float32
 from samedevice.watch.calls import Call, map_tensors
 
 _NO_KERNEL = re.compile(
-    r"not implemented for '|[Uu]nsupported dtype|primitive descriptor|not support(ed)?\b"
+    r"not implemented for '|[Uu]nsupported dtype|primitive descriptor|n[o']t support(ed)?\b"
 )
 _WIDER = {
     torch.float16: torch.float32,
@@ -25,7 +25,8 @@ _WIDER = {
 
 def lacking_dtype(call: Call, error: Exception) -> torch.dtype | None:
     """The dtype for which the CPU refused a call that CUDA runs."""
-    if call.tensors and _NO_KERNEL.search(str(error)):
+    # linalg refuses low precision before it looks at the device.
+    if call.tensors and _NO_KERNEL.search(str(error)) and "Low precision" not in str(error):
         dtype = call.tensors[0].dtype
         if dtype in _WIDER and cuda_has_kernel(call.name, dtype_name(dtype)):
             return dtype
@@ -34,7 +35,7 @@ def lacking_dtype(call: Call, error: Exception) -> torch.dtype | None:
 
 def run_widened(call: Call, narrow: torch.dtype) -> Any:
     wide = _WIDER[narrow]
-    back = {wide: narrow}
+    back = {} if keeps_float32(call.name, dtype_name(narrow)) else {wide: narrow}
     if narrow is torch.float16:
         back[torch.complex64] = torch.complex32
 
@@ -50,3 +51,9 @@ def run_widened(call: Call, narrow: torch.dtype) -> Any:
     if len(call.targets) == 1 and result is widened.targets[0]:
         return call.targets[0]
     return map_tensors(lambda tensor: tensor.to(back.get(tensor.dtype, tensor.dtype)), result)
+
+
+def with_wide_statistics(result: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    output, *statistics = result
+    halves = (torch.float16, torch.bfloat16)
+    return output, *(part.float() if part.dtype in halves else part for part in statistics)

@@ -21,6 +21,7 @@ from samedevice.watch.tracebacks import without_our_frames
 Interceptor = Callable[..., Any]
 
 _NO_KEYWORDS: Kwargs = {}
+_PLAIN = (Tensor,)
 _ENTER = object()
 _HANDLED = "_samedevice_handled"
 
@@ -58,30 +59,26 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         runner = self._runners[func]
-        if types and not all(issubclass(kind, Tensor) for kind in types):
-            with self:  # a container of tensors, such as a TensorDict, makes the real calls
-                result = modes.call_overrides(func, types, args, kwargs or {})
-            if result is not NotImplemented:
-                return result
         try:
+            if types and types != _PLAIN and not all(issubclass(kind, Tensor) for kind in types):
+                with self:  # a container of tensors, such as a TensorDict, makes the real calls
+                    result = modes.call_overrides(func, types, args, kwargs or {})
+                if result is not NotImplemented:
+                    return result
             if runner is None:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if runner is not _ENTER:
-                return runner(func, args, kwargs or _NO_KEYWORDS)
-            # Look inside Python functions: only a single C call can safely be made again.
-            modes.push_mode(self)
-            try:
-                if func in self.interceptors:
-                    return self._intercept(func, types, args, kwargs or _NO_KEYWORDS)
-                return modes.enter(func, types, args, kwargs or _NO_KEYWORDS)
-            finally:
-                modes.pop_mode()
+            if runner is _ENTER:
+                return self._enter(func, types, args, kwargs or _NO_KEYWORDS)
+            return runner(func, args, kwargs or _NO_KEYWORDS)
         except Exception as error:
             if runner is _ENTER:
                 error.__traceback__ = without_our_frames(error.__traceback__)
                 raise
             refusal = error
         try:
+            if func in modes.THIN_WRAPPERS and self.patches.active:
+                refusal.__traceback__ = None
+                return self._enter(func, types, args, kwargs or _NO_KEYWORDS)
             with self:
                 return self._recover(Call(func, args, kwargs or {}, self.call), refusal)
         except Exception as error:
@@ -93,9 +90,18 @@ class Watch(TorchFunctionMode):
     def _choose_runner(self, func: Any) -> Any:
         if not self.patches.active:
             return None
-        if func not in self.whole_functions and modes.can_enter(func):
-            return _ENTER
-        return self.device.runner_for(func)
+        runs_whole = func in self.whole_functions or func in modes.THIN_WRAPPERS
+        return _ENTER if not runs_whole and modes.can_enter(func) else self.device.runner_for(func)
+
+    def _enter(self, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Look inside a Python function: only a single C call can safely be made again."""
+        modes.push_mode(self)
+        try:
+            if func in self.interceptors:
+                return self._intercept(func, types, args, kwargs)
+            return modes.enter(func, types, args, kwargs)
+        finally:
+            modes.pop_mode()
 
     def _intercept(self, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         def proceed(*args: Any, **kwargs: Any) -> Any:
