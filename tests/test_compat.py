@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from samedevice.compat import dispatch, frames, modes, seams, tensors
 from samedevice.compat.patches import Patches, Seam
+from samedevice.rules.dtypes import autocast_policies
 from samedevice.watch.stack import live_frames
 
 
@@ -121,3 +122,11 @@ def test_patches_are_undone_and_kept_references_turn_into_the_original():
     assert kept(1) == 3
     patches.undo()
     assert (kept(1), owner.double(1), list(vars(owner))) == (2, 2, ["double"])
+
+
+def test_every_operator_that_cuda_autocasts_has_a_policy():
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    cast = [n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, "AutocastCUDA")]
+    overloads = {name[6:] if "." in name else f"{name[6:]}.default" for name in cast}
+    assert len(overloads) > 100
+    assert {name for name in overloads - set(autocast_policies()) if "cudnn" not in name} == set()

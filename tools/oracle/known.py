@@ -22,9 +22,7 @@ _RULE_REASONS = {
     "CUDA refuses an `out=` form or a 0-dim CPU operand that the virtual GPU lets pass": (
         "narrow_copy nn.functional.linear nn.functional.cosine_similarity"
     ),
-    "Its CUDA kernel calls an operator that autocast changes, and its CPU kernel another": (
-        "trace linalg.matrix_sqrth"
-    ),
+    "Autocast changes the result of its CUDA kernel, though no list names it": "trace",
 }
 RULE_DIFFERENCES = {
     entry: reason for reason, entries in _RULE_REASONS.items() for entry in entries.split()

@@ -15,8 +15,16 @@ _ERRORS = {kind.__name__: kind for kind in (NotImplementedError, RuntimeError)}
 _SCALAR_TYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"}
 # The CPU takes a half-precision input with float32 weights here. CUDA does not.
 _ONE_DTYPE = {"layer_norm": "native_layer_norm", "group_norm": "native_group_norm"}
-# cuDNN casts a whole recurrent layer, and autocast's own lists leave that to it.
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# autocast.json comes from the lists in autocast_mode.h. These are registered elsewhere.
+_OUTSIDE_THE_LISTS = {
+    "binary_cross_entropy.default": "banned",
+    "linalg_matrix_sqrth.default": "float32",
+    **{  # cuDNN casts a whole recurrent layer
+        f"{name}.{form}": "lower"
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        for form in ("input", "data")
+    },
+}
 
 
 def suspect_dtypes(function: str) -> list[str]:
@@ -54,12 +62,7 @@ def keeps_float32(function: str, dtype: str) -> bool:
 
 def autocast_policies() -> dict[str, str]:
     """`lower`, `float32`, `float32_result`, `widest` or `banned`, by ATen overload."""
-    recurrent = {f"{name}.{form}": "lower" for name in _RECURRENT for form in ("input", "data")}
-    return {
-        **load_table("autocast")["policies"],
-        **recurrent,
-        "binary_cross_entropy.default": "banned",
-    }
+    return {**load_table("autocast")["policies"], **_OUTSIDE_THE_LISTS}
 
 
 def dtype_name(dtype: object) -> str:
