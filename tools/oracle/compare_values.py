@@ -123,7 +123,7 @@ def difference(program: Program, expected: Any) -> str | None:
         with check() as report:
             result = copied(seeded(program, GPU), CPU)
         if report.findings or report.failures:
-            return f"false alarm: {[f.message for f in report.findings] or report.failures}"
+            return f"a finding: {[f.message for f in report.findings] or report.failures}"
         wanted, got = (
             [leaf for leaf in tree_leaves(tree) if leaf is not None] for tree in (expected, result)
         )

@@ -28,6 +28,10 @@ RULE_DIFFERENCES = {
     entry: reason for reason, entries in _RULE_REASONS.items() for entry in entries.split()
 }
 VALUE_DIFFERENCES = {
+    **dict.fromkeys(
+        ("linalg.lstsq", "linalg.lstsq.grad_oriented"),
+        "A true finding, as the samples name a driver that CUDA refuses",
+    ),
     "sparse.mm.reduce": "A true finding, as CUDA has no such kernel",
     "tensor_split": "A true finding, as the sweep moves the split points, which CUDA refuses",
 }

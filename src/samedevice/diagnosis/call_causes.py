@@ -100,17 +100,16 @@ def _legacy(case: Case) -> Cause:
 
 
 def _no_kernel(case: Case) -> Cause:
+    site, advice = case.scene.site, Help("run it on `.cpu()` copies")
+    if case.tensor.dtype in (torch.float32, torch.float64):
+        headline = f"this call of {case.function} runs on the CPU, but not on CUDA"
+        return Cause(Rule.NO_CUDA_KERNEL, site, "", advice, headline=headline)
     dtype, typed = dtype_name(case.tensor.dtype), case.line(dtype=True)
-    advice = (
-        "run it on `.cpu()` copies"
-        if case.tensor.is_floating_point()
-        else "cast the operands to a floating dtype"
-    )
     return Cause(
         Rule.NO_CUDA_KERNEL,
-        case.scene.site,
+        site,
         "",
-        Help(advice),
+        Help("cast the operands to float32"),
         notes=(f"{dtype} came in at {brief(typed)}",) if typed else (),
         headline=f"{case.function} runs on {dtype} tensors on the CPU, but not on CUDA",
     )
