@@ -16,6 +16,7 @@ OTHER_WORDING = {
     "nn.LSTMCell(3, 3)(g)",
     "torch.sparse.mm(c.to_sparse(), g)",
     "torch.histogram(g, 3)",
+    "F.scaled_dot_product_attention(g[None], g[None], g[None], cb)",  # from torch 2.14 on
 }
 NEEDS_TWO_GPUS = re.compile(r"\bh\b|cuda:[1-9]|\.to\(1\)|device=1|device\(5\)|properties")
 
