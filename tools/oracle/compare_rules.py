@@ -1,7 +1,6 @@
 """Compares the virtual GPU with PyTorch's CUDA code: what is refused, and where results land."""
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from oracle.samples import (
     usual_dtype,
     variants,
 )
-from oracle.sweep import Result, chosen, first_line, show, sweep
+from oracle.sweep import Result, Sweep, first_line
 from samedevice import virtual_gpus
 
 NEEDED = 0.995
@@ -106,14 +105,5 @@ def compare(name: str) -> Iterator[Result]:
                 yield Result("differs", f"{trial.title}: CUDA {both[0]}, virtual {both[1]}")
 
 
-def main() -> bool:
-    tally = sweep(compare, chosen(list(OPERATORS), __doc__), crash="cannot run")
-    explained = show(tally, RULE_DIFFERENCES)
-    agreed, total = tally.counts["agrees"], tally.counts["agrees"] + tally.counts["differs"]
-    print(f"{agreed:,} of {total:,} comparisons agree ({agreed / total:.2%});", end=" ")
-    print(f"the oracle cannot run {tally.counts['cannot run']:,} more")
-    return explained and agreed >= NEEDED * total
-
-
 if __name__ == "__main__":
-    sys.exit(not main())
+    Sweep(compare, list(OPERATORS), RULE_DIFFERENCES, NEEDED, "comparisons", "cannot run").main()

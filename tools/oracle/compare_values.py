@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +22,7 @@ from oracle.samples import (
     tensors_in,
     usual_dtype,
 )
-from oracle.sweep import Result, chosen, first_line, show, sweep
+from oracle.sweep import Result, Sweep, first_line
 from samedevice import check, move
 
 NEEDED = 0.99
@@ -148,14 +147,5 @@ def compare(name: str) -> Iterator[Result]:
         yield Result("agrees") if outcomes else Result("cannot run", refusal)
 
 
-def main() -> bool:
-    tally = sweep(compare, chosen(list(ENTRIES), __doc__), crash="differs")
-    explained = show(tally, VALUE_DIFFERENCES)
-    agreed, total = tally.counts["agrees"], tally.counts["agrees"] + tally.counts["differs"]
-    print(f"{agreed} of {total} entries give the CPU's values ({agreed / total:.2%});", end=" ")
-    print(f"the CPU cannot run {tally.counts['cannot run']} more")
-    return explained and agreed >= NEEDED * total
-
-
 if __name__ == "__main__":
-    sys.exit(not main())
+    Sweep(compare, list(ENTRIES), VALUE_DIFFERENCES, NEEDED, "entries", "differs").main()

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,8 +29,8 @@ class Tally:
             self.details[result.verdict][entry].append(result.detail)
 
 
-def chosen(names: Sequence[str], description: str) -> list[str]:
-    parser = argparse.ArgumentParser(description=description)
+def chosen(names: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", help="entries to sweep (default: all)")
     parser.add_argument("--sample", type=int, help="sweep this many, chosen by a fixed seed")
     options = parser.parse_args()
@@ -60,6 +61,27 @@ def show(tally: Tally, reasons: dict[str, str]) -> bool:
             print(f"- `{entry}` ({len(details)}):{reason} {'; '.join(distinct[:3])}")
     print()
     return set(tally.details["differs"]) <= set(reasons)
+
+
+class Sweep(NamedTuple):
+    compare: Callable[[Any], Iterable[Result]]
+    entries: list[str]
+    reasons: dict[str, str]
+    needed: float
+    """The share of a whole sweep that must agree. A sample need only explain its differences."""
+    unit: str
+    crash: str
+
+    def main(self) -> None:
+        names = chosen(self.entries)
+        tally = sweep(self.compare, names, self.crash)
+        explained = show(tally, self.reasons)
+        agreed, total = tally.counts["agrees"], tally.counts["agrees"] + tally.counts["differs"]
+        share = agreed / total if total else 0
+        print(f"{agreed:,} of {total:,} {self.unit} agree ({share:.2%});", end=" ")
+        print(f"{tally.counts['cannot run']:,} more cannot run")
+        needed = self.needed if len(names) == len(self.entries) else 0
+        sys.exit(not (explained and agreed and share >= needed))
 
 
 def first_line(error: BaseException) -> str:
