@@ -4,11 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samedevice.data.auditing.audit import audit
+    from samedevice.data.collation import Collate, CollateError, collate
+    from samedevice.data.device_loader import DeviceLoader
+    from samedevice.data.file_dataset import FileDataset
+    from samedevice.data.files.errors import LoadError
+    from samedevice.data.files.load import load
     from samedevice.findings.location import Location
     from samedevice.findings.records import Finding, Report
     from samedevice.objects.adopt import adopt
     from samedevice.objects.move import move
     from samedevice.objects.where import where
+    from samedevice.plugins.notebook import load_ipython_extension, unload_ipython_extension
     from samedevice.runtime.blocks import FaultWarning, check, healing, virtual_gpus
     from samedevice.runtime.heal import heal
     from samedevice.virtual.machine import NotSimulatedError
@@ -16,32 +23,52 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Collate",
+    "CollateError",
+    "DeviceLoader",
     "FaultWarning",
+    "FileDataset",
     "Finding",
+    "LoadError",
     "Location",
     "NotSimulatedError",
     "Report",
     "adopt",
+    "audit",
     "check",
+    "collate",
     "heal",
     "healing",
+    "load",
+    "load_ipython_extension",
     "move",
+    "unload_ipython_extension",
     "virtual_gpus",
     "where",
 ]
 
 # Imported on first use, so that `samedevice --help` does not wait for torch.
 _HOMES = {
+    "Collate": "data.collation",
+    "CollateError": "data.collation",
+    "DeviceLoader": "data.device_loader",
     "FaultWarning": "runtime.blocks",
+    "FileDataset": "data.file_dataset",
     "Finding": "findings.records",
+    "LoadError": "data.files.errors",
     "Location": "findings.location",
     "NotSimulatedError": "virtual.machine",
     "Report": "findings.records",
     "adopt": "objects.adopt",
+    "audit": "data.auditing.audit",
     "check": "runtime.blocks",
+    "collate": "data.collation",
     "heal": "runtime.heal",
     "healing": "runtime.blocks",
+    "load": "data.files.load",
+    "load_ipython_extension": "plugins.notebook",
     "move": "objects.move",
+    "unload_ipython_extension": "plugins.notebook",
     "virtual_gpus": "runtime.blocks",
     "where": "objects.where",
 }

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from samedevice import __version__
-from samedevice.cli import check, run
+from samedevice.cli import audit, check, explain, fix, run
 from samedevice.cli.usage import USAGE_ERROR, UsageError
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"samedevice {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (check, run):
+    for command in (check, run, fix, audit, explain):
         command.register(commands.add_parser)
     options = parser.parse_args(argv)
     stderr = sys.stderr

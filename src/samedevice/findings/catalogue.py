@@ -34,6 +34,14 @@ class Rule(StrEnum):
     MIXED_SAMPLE_DTYPES = "mixed-sample-dtypes"
     PINNED_GPU_TENSOR = "pinned-gpu-tensor"
     CUDA_IN_FORKED_WORKER = "cuda-in-forked-worker"
+    RAGGED_SAMPLES = "ragged-samples"
+    UNCOLLATABLE_SAMPLE = "uncollatable-sample"
+    STREAM_RACE = "stream-race"
+    FREED_WHILE_IN_USE = "freed-while-in-use"
+    READ_BEFORE_DOWNLOAD = "read-before-download"
+    PINNED_BUFFER_REUSED = "pinned-buffer-reused"
+    CPU_TENSOR_IN_COLLECTIVE = "cpu-tensor-in-collective"
+    RANKS_SHARE_GPU = "ranks-share-gpu"
 
 
 # One stray tensor can meet the GPU in ways that fit several of these. Its line is reported once.

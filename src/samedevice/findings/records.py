@@ -28,6 +28,12 @@ class Edit:
 class Help:
     text: str
     edit: Edit | None = None
+    unsafe: bool = False
+    """Whether the edit changes what trains, or what a checkpoint holds."""
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        return (self.edit,) if self.edit else ()
 
 
 @dataclass
@@ -48,6 +54,8 @@ class Finding:
     """What happened at the origin."""
     site_labels: tuple[Label, ...] = ()
     origin_label: str = ""
+    related: tuple[Label, ...] = ()
+    """Other lines that take part, such as the earlier access of a race."""
     notes: tuple[str, ...] = ()
     helps: tuple[Help, ...] = ()
     error: str | None = None
@@ -56,6 +64,8 @@ class Finding:
     """How the run was kept going. None if it was not."""
     caveat: str | None = None
     """Why the run's values may differ from those of the fixed program."""
+    ranks: tuple[int, ...] = ()
+    """The ranks of a distributed run that met it."""
 
 
 @dataclass
@@ -68,6 +78,14 @@ class Report:
     """None for a run on real devices."""
     checked: dict[str, int] = field(default_factory=dict)
     """Counts of `gpu_tensors`, `backward_passes`, `optimizer_steps` and `batches`, where not 0."""
+    peak_memory: dict[str, int] = field(default_factory=dict)
+    """The most bytes that tensors held at once on each virtual GPU."""
+    cut: str | None = None
+    """How the run was cut short, if it was."""
+    redirected: list[str] = field(default_factory=list)
+    """Existing files that the program saved over, and that were left as they were."""
+    suppressed: int = 0
+    """How many findings a comment, the configuration or the baseline has hidden."""
     unchecked: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Tracebacks of bugs in samedevice itself. With any, the findings are incomplete."""

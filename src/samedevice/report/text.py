@@ -43,7 +43,8 @@ class TextReport:
 
     def full(self, finding: Finding) -> Iterator[Line]:
         site, origin, colour = finding.site, finding.origin, _COLOURS[finding.severity]
-        gutter = len(str(max(site.end_line, origin.end_line if origin else 0)))
+        shown = [site, origin or site, *(label.location for label in finding.related)]
+        gutter = len(str(max(location.end_line for location in shown)))
         yield self._headline(finding)
         yield self._arrow(site, gutter)
         yield from excerpt(finding.site_labels, gutter, colour)
@@ -53,12 +54,16 @@ class TextReport:
             yield _remark("origin", finding.cause)
             yield self._arrow(origin, gutter)
             yield from excerpt([Label(origin, finding.origin_label)], gutter, "bold cyan")
+        for label in finding.related:
+            yield self._arrow(label.location, gutter)
+            yield from excerpt([label], gutter, "bold cyan")
         yield from (_remark("note", note) for note in finding.notes)
         if self._verbose and finding.error:
             yield _remark("note", f"PyTorch raised {' '.join(finding.error.split())}")
         for advice in finding.helps:
             yield _remark("help", advice.text)
-            yield from diff(advice.edit, gutter) if advice.edit else ()
+            for edit in advice.edits:
+                yield from diff(edit, gutter)
 
     def outcome(self, finding: Finding) -> Iterator[Line]:
         """What `run` did about the finding."""

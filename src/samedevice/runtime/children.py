@@ -1,8 +1,8 @@
 """Gives a spawned process the same watch. A forked one inherits it."""
 
 import multiprocessing.spawn
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from samedevice.compat.patches import Patches
@@ -13,7 +13,21 @@ from samedevice.runtime.strict import Strict
 from samedevice.watch.mode import Watch
 from samedevice.watch.stack import Stack, capture, launch, live_frames, locations
 
+Scope = Callable[[], AbstractContextManager[object]]
+
 _for_the_life_of_the_process = ExitStack()
+_carried: list[Scope] = []
+
+
+@contextmanager
+def here_and_in_children(scope: Scope) -> Iterator[None]:
+    """Enter `scope()` now, and in each process spawned meanwhile. It must pickle."""
+    _carried.append(scope)
+    try:
+        with scope():
+            yield
+    finally:
+        _carried.remove(scope)
 
 
 class _Boot:
@@ -26,19 +40,24 @@ class _Boot:
             virtual_gpu_count(watch),
             starter,
             healer and (healer.sink, healer.adopts),
+            tuple(_carried),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _boot, self._settings
 
 
-def _boot(gpus: int | None, starter: Stack, healing: tuple[Relay, bool] | None) -> None:
+def _boot(
+    gpus: int | None, starter: Stack, healing: tuple[Relay, bool] | None, scopes: tuple[Scope, ...]
+) -> None:
     *_, launch.outermost = live_frames()
     launch.stack = starter
     enter = _for_the_life_of_the_process.enter_context
     watch = enter(watching(gpus))
     enter(handling(watch, Healer(watch, *healing) if healing else Strict(watch)))
     enter(reaching_children(watch))
+    for scope in scopes:
+        enter(here_and_in_children(scope))
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Front doors for pytest and IPython."""
