@@ -1,0 +1,1 @@
+"""Finds files and reads them, without running their code or touching a GPU."""

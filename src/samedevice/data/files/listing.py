@@ -1,0 +1,103 @@
+"""The data files that a folder or a glob pattern stands for."""
+
+import errno
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+_NUMBER = re.compile(r"([0-9]+)")
+_WILDCARD = re.compile(r"[*?[]")
+_CLUTTER = frozenset(
+    ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir")
+)
+# What lies beside data. Any other file is kept, so that a damaged one is named and not dropped.
+_DOCUMENT = re.compile(
+    r"^(readme|licen[cs]e|notice|makefile|_success|\w+sums)$|~$|[:.]zone\.identifier$"
+    r"|\.(txt|md|rst|pdf|html|xml|jsonl?|[ct]sv|xlsx?|docx?|ya?ml|toml|ini|cfg|log|lock|md5|sha256"
+    r"|dvc|py|ipynb|sh|bat|png|jpe?g|gif|svg)$",
+    re.IGNORECASE,
+)
+
+
+def list_files(source: str | os.PathLike[str]) -> list[str]:
+    """The files of a folder, or those that a pattern matches, in natural order: 2 before 10."""
+    return sorted(find_files(source), key=natural_key)
+
+
+def find_files(source: str | os.PathLike[str], *, subfolders: bool = False) -> Iterator[str]:
+    """The same files in no order, and without holding their names."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        found = _match(path, ("**", "*") if subfolders else ("*",))
+        missing = "no data files in this folder"
+    elif os.path.lexists(path):
+        found, missing = iter([str(path)]), ""
+    else:
+        found = _match(Path(path.anchor), path.parts[bool(path.anchor) :])
+        missing = "no files match" if _WILDCARD.search(str(path)) else "no such file or folder"
+    first = next(found, None)
+    if first is None:
+        raise FileNotFoundError(errno.ENOENT, missing + _hint(path), os.fspath(source))
+    yield first
+    yield from found
+
+
+def natural_key(path: str) -> tuple[list[str | int], str]:
+    parts = _NUMBER.split(path.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+
+
+def _match(folder: Path, parts: Sequence[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+    part, rest = parts[0], parts[1:]
+    if part == "**":
+        if (real := folder.resolve()) not in above:  # a link may lead back up
+            yield from _match(folder, rest or ("*",))
+            for child in _subfolders(folder, "*"):
+                yield from _match(child, parts, (*above, real))
+    elif not rest:
+        yield from _files(folder, part)
+    # A name that exists is meant as it stands, though it may look like a pattern: "scans [v2]".
+    elif os.path.isdir(folder / part):  # noqa: PTH112 - Path.is_dir raises on some patterns
+        yield from _match(folder / part, rest)
+    else:
+        for child in _subfolders(folder, part):
+            yield from _match(child, rest)
+
+
+def _subfolders(folder: Path, pattern: str) -> list[Path]:
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in entries if entry.is_dir()]
+    names = [name for name in fnmatch.filter(names, pattern) if not _is_hidden(name, pattern)]
+    return [folder / name for name in sorted(names, key=natural_key)]
+
+
+def _files(folder: Path, pattern: str) -> Iterator[str]:
+    stem, dot, suffix = pattern.rpartition(".")
+    if dot and suffix.isalnum():
+        pattern = stem + dot + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix)
+    matches = re.compile(fnmatch.translate(pattern)).match
+    any_suffix = pattern.endswith("*")
+    start = str(folder / "_")[:-1]
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if not matches(name) or _is_hidden(name, pattern) or entry.is_dir():
+                continue
+            if not (any_suffix and _DOCUMENT.search(name)):
+                yield start + name
+
+
+def _is_hidden(name: str, pattern: str) -> bool:
+    return (name[0] == "." and pattern[0] != ".") or name.lower() in _CLUTTER
+
+
+def _hint(path: Path) -> str:
+    """What the nearest folder does hold."""
+    folder = next(p for p in (path, *path.parents) if os.path.isdir(p))  # noqa: PTH112
+    with os.scandir(folder) as entries:
+        names = [entry.name + "/" * entry.is_dir() for entry, _ in zip(entries, range(200))]  # noqa: B905
+    names = sorted((name for name in names if not _is_hidden(name, "*")), key=natural_key)
+    held = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return f" ({folder.absolute()} holds {held or 'nothing'})"
