@@ -86,6 +86,8 @@ class Report:
     """Existing files that the program saved over, and that were left as they were."""
     suppressed: int = 0
     """How many findings a comment, the configuration or the baseline has hidden."""
+    omitted: int = 0
+    """How many more findings there were than a report keeps."""
     unchecked: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Tracebacks of bugs in samedevice itself. With any, the findings are incomplete."""
