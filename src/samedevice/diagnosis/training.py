@@ -1,8 +1,9 @@
 """Finds parameters that get gradients and are never updated, though nothing raises."""
 
+import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class _Suspect:
     finding: Finding
     parameter: "weakref.ref[Tensor]"
     fingerprint: float
+    process: int = field(default_factory=os.getpid)
 
 
 class TrainingAudit:
@@ -61,7 +63,8 @@ class TrainingAudit:
     def conclude(self) -> list[Finding]:
         self._review()
         self._registry.built_in_forward.clear()
-        return [suspect.finding for suspect in self._suspects.values()]
+        # A forked child inherits suspects that its parent may yet clear.
+        return [s.finding for s in self._suspects.values() if s.process == os.getpid()]
 
     def _review(self) -> set[int]:
         """Clear the suspects that do train. Returns the ids of all that optimizers hold."""

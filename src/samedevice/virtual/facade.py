@@ -9,6 +9,7 @@ import torch
 from samedevice.compat import seams
 from samedevice.compat.patches import Seam
 from samedevice.virtual.machine import Machine, NotSimulatedError
+from samedevice.virtual.memory import TOTAL_MEMORY, simulate_memory
 
 # These would measure hardware, or need it.
 _NOT_SIMULATED = (
@@ -30,7 +31,7 @@ class Properties:
     name: str = "samedevice virtual GPU"
     major: int = 8
     minor: int = 0
-    total_memory: int = 80 << 30
+    total_memory: int = TOTAL_MEMORY
     multi_processor_count: int = 108
     max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
@@ -72,29 +73,6 @@ class _Facade:
         self._machine.named_gpu(device)
         return Properties()
 
-    def memory_stats(self, device: Any = None) -> dict[str, int]:
-        """There is no caching allocator, so reserved memory is allocated memory."""
-        gpu = self._machine.named_gpu(device)
-        return {
-            f"{pool}_bytes.all.{moment}": size
-            for pool in ("allocated", "active", "reserved")
-            for moment, size in (("current", gpu.allocated), ("peak", gpu.peak))
-        }
-
-    def memory_summary(self, device: Any = None, abbreviated: bool = False) -> str:
-        gpu = self._machine.named_gpu(device)
-        return (
-            f"virtual {gpu.device}: {gpu.allocated} bytes in live tensors, {gpu.peak} at the peak"
-        )
-
-    def memory_info(self, device: Any = None) -> tuple[int, int]:
-        total = Properties.total_memory
-        return total - self._machine.named_gpu(device).allocated, total
-
-    def reset_peak(self, device: Any = None) -> None:
-        gpu = self._machine.named_gpu(device)
-        gpu.peak = gpu.allocated
-
 
 def simulate_facade(machine: Machine) -> None:
     patches, facade = machine.watch.patches, _Facade(machine)
@@ -102,8 +80,6 @@ def simulate_facade(machine: Machine) -> None:
         "is_available": facade.is_available,
         "device_count": lambda: machine.count,
         "synchronize": facade.synchronize,
-        "memory_stats": facade.memory_stats,
-        "reset_peak_memory_stats": facade.reset_peak,
         **dict.fromkeys(_WITHOUT_EFFECT.split(), _nothing),
     }
     cuda: dict[str, Any] = {
@@ -116,8 +92,6 @@ def simulate_facade(machine: Machine) -> None:
         "is_tf32_supported": lambda: True,
         "is_current_stream_capturing": lambda: False,
         "can_device_access_peer": lambda device, peer_device: True,
-        "memory_summary": facade.memory_summary,
-        "mem_get_info": facade.memory_info,
     }
     accelerator: dict[str, Any] = {
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
@@ -126,12 +100,12 @@ def simulate_facade(machine: Machine) -> None:
         "set_device_index": facade.set_device,
         "set_device_idx": facade.set_device,
         "device_index": lambda device: torch.cuda.device(-1 if device is None else device),
-        "get_memory_info": facade.memory_info,
     }
     for owner, own in ((torch.cuda, cuda), (torch.accelerator, accelerator)):
         for name, function in {**shared, **own}.items():
             if hasattr(owner, name):
                 patches.replace(owner, name, function)
+    simulate_memory(machine)
     for seam in seams.CUDA_EXCHANGE_DEVICE:
         patches.replace(*seam, facade.exchange_device)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):

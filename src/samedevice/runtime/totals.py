@@ -1,0 +1,20 @@
+"""What a stretch of a run has checked, and the most memory that it held."""
+
+from samedevice.findings.records import Report
+from samedevice.virtual.memory import Memory
+from samedevice.watch.mode import Watch
+
+
+class Totals:
+    """Counts from its construction on."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._before = watch, watch.totals()
+        self._meter = Memory.active.meter() if Memory.active else None
+
+    def so_far(self) -> Report:
+        peaks = self._meter.peaks() if self._meter else {}
+        return Report(
+            checked=dict(self._watch.totals() - self._before),
+            peak_memory={f"cuda:{index}": size for index, size in peaks.items() if size},
+        )
