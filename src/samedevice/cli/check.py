@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from samedevice.cli.checked_run import add_run_arguments, checked_run
 from samedevice.cli.launcher import Program
 from samedevice.cli.streams import OutputFile, Terminal
 from samedevice.cli.usage import (
     USAGE_ERROR,
     UsageError,
     add_program_arguments,
-    gpu_count,
     require_real_gpu,
 )
-from samedevice.findings.ledger import Ledger
 from samedevice.findings.records import Report
 from samedevice.report.as_json import as_json
 from samedevice.report.excerpt import Line
@@ -32,9 +31,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         " 3 the program did not finish.",
         allow_abbrev=False,
     )
-    devices = parser.add_mutually_exclusive_group()
-    devices.add_argument("--virtual-gpus", type=gpu_count, metavar="N", help="default: 1")
-    devices.add_argument("--real", action="store_true", help="use the machine's own GPUs")
+    add_run_arguments(parser)
+    parser.add_argument("--real", action="store_true", help="use the machine's own GPUs")
     parser.add_argument("--format", choices=["full", "concise", "json"], default="full")
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stderr")
     add_program_arguments(parser)
@@ -47,14 +45,9 @@ def check(options: argparse.Namespace) -> int:
     text = TextReport(Path.cwd(), options.verbose)
     if options.real:
         require_real_gpu()
-    from samedevice.runtime.blocks import repairing
 
     with closing(Terminal()) as terminal:
-        with repairing(None if options.real else options.virtual_gpus or 1, Ledger()) as report:
-            status = program.run()
-        if not terminal.is_ours:
-            return status
-        report.finished = status == 0
+        report = checked_run(program, options)
         summary = list(text.summary(report, program.name))
         lines = [*_findings(report, text, options.format), *summary]
         if output is not None:

@@ -1,19 +1,39 @@
 """What the commands share: their arguments, and their ways of refusing them."""
 
 import argparse
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from samedevice.report.config import valid_gpu_count, valid_steps, valid_timeout
+
+T = TypeVar("T")
 
 USAGE_ERROR = 2
-MOST_GPUS = 64
 
 
 class UsageError(Exception):
     """Shown as one line, with exit status 2."""
 
 
-def gpu_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_GPUS:
-        raise argparse.ArgumentTypeError(f"expected a number from 1 to {MOST_GPUS}, not {text!r}")
-    return int(text)
+def _flag(parse: Callable[[str], object], validate: Callable[[object], T]) -> Callable[[str], T]:
+    """Holds a flag to what the same key may be in the configuration."""
+
+    def read(text: str) -> T:
+        value: object = text
+        with suppress(ValueError):
+            value = parse(text)
+        try:
+            return validate(value)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+gpu_count = _flag(int, valid_gpu_count)
+step_count = _flag(int, valid_steps)
+seconds = _flag(float, valid_timeout)
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:

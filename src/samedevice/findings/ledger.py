@@ -3,40 +3,73 @@
 import copy
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable
 
 from samedevice.findings.catalogue import ECHOES, STRAY_TENSOR_RULES, Rule
 from samedevice.findings.records import Finding, Report
 
+MOST_FINDINGS = 200  # of each severity, so that warnings never crowd out an error
+
+_Line = tuple[str, int]
+
 
 class Ledger:
-    """Merges what threads and processes find into a report."""
+    """Merges what threads and processes find into a report.
 
-    def __init__(self, announce: Callable[[Finding], None] | None = None) -> None:
+    `screen` gives None for a finding that is to be hidden. `announce` is told of each new one.
+    """
+
+    def __init__(
+        self,
+        announce: Callable[[Finding], None] | None = None,
+        screen: Callable[[Finding], Finding | None] | None = None,
+    ) -> None:
         self.report = Report()
-        self._announce = announce
-        self._by_line: dict[tuple[str, int], list[Finding]] = {}
+        self._announce, self._screen = announce, screen
+        self._by_line: dict[_Line, list[Finding]] = {}
+        self._hidden: dict[_Line, list[Rule]] = {}
+        self._omitted: dict[_Line, list[Rule]] = {}
+        self._kept = Counter[str]()
         self._lock = threading.RLock()
 
     def add(self, finding: Finding) -> None:
         """Count `finding.count` more hits of this cause."""
         place = finding.origin or finding.site
+        line = (place.path, place.line)
         with self._lock:
-            neighbours = self._by_line.setdefault((place.path, place.line), [])
-            known = next((old for old in neighbours if _covers(old.rule, finding.rule)), None)
-            if known is None:
-                known = copy.copy(finding)
-                neighbours.append(known)
-                self.report.findings.append(known)
-            elif (known.severity, finding.severity) == ("warning", "error"):
-                vars(known).update(vars(finding))
-            else:
-                if (known.rule, known.severity) == (finding.rule, finding.severity):
-                    known.count += finding.count
-                known.caveat = known.caveat or finding.caveat
+            shown = self._screen(finding) if self._screen else finding
+            if shown is None or self._follows_a_hidden_one(line, finding.rule):
+                self.report.suppressed += _note(self._hidden, line, finding.rule)
                 return
-        if self._announce:
-            self._announce(known)
+            news = self._merge(line, shown)
+        if news is not None and self._announce:
+            self._announce(news)
+
+    def _follows_a_hidden_one(self, line: _Line, rule: Rule) -> bool:
+        return any(rule in ECHOES.get(hidden, ()) for hidden in self._hidden.get(line, ()))
+
+    def _merge(self, line: _Line, finding: Finding) -> Finding | None:
+        """The finding as it is kept, if it is new or has become an error."""
+        neighbours = self._by_line.get(line, [])
+        known = next((old for old in neighbours if _covers(old.rule, finding.rule)), None)
+        if known is None:
+            if self._kept[finding.severity] >= MOST_FINDINGS:
+                self.report.omitted += _note(self._omitted, line, finding.rule)
+                return None
+            known = copy.copy(finding)
+            self._kept[finding.severity] += 1
+            self._by_line[line] = [*neighbours, known]
+            self.report.findings.append(known)
+            return known
+        ranks = tuple(sorted({*known.ranks, *finding.ranks}))
+        if (known.severity, finding.severity) == ("warning", "error"):
+            vars(known).update(vars(finding), ranks=ranks)
+            return known
+        if (known.rule, known.severity) == (finding.rule, finding.severity):
+            known.count += finding.count
+        known.caveat, known.ranks = known.caveat or finding.caveat, ranks
+        return None
 
     def add_unchecked(self, what: str) -> None:
         if what not in self.report.unchecked:
@@ -47,6 +80,15 @@ class Ledger:
             self.report.failures.append(traceback)
             text = f"a bug in samedevice has left its findings incomplete:\n{traceback}"
             warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
+def _note(rules_by_line: dict[_Line, list[Rule]], line: _Line, rule: Rule) -> bool:
+    """Whether the cause is new."""
+    rules = rules_by_line.setdefault(line, [])
+    if any(_covers(earlier, rule) for earlier in rules):
+        return False
+    rules.append(rule)
+    return True
 
 
 def _covers(earlier: Rule, later: Rule) -> bool:
