@@ -37,7 +37,8 @@ def survives_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The dtype that torch promotes to, or a wider one if that would lose a value, or None."""
-    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    # Promotion can depend on the order, and the result must not. Floats take any integer.
+    dtypes = sorted({t.dtype for t in tensors}, key=lambda d: (not d.is_floating_point, str(d)))
     try:
         promoted = [functools.reduce(torch.promote_types, dtypes)]
     except RuntimeError:  # torch does not promote uint16, uint32 and uint64

@@ -1,0 +1,24 @@
+"""What torch's own collation knows that it does not publish."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils import collate
+
+
+def registered_collation(value: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """The function that the user has given `default_collate` for such a value, if any."""
+    table = collate.default_collate_fn_map
+    function = table.get(type(value)) or next(
+        (function for types, function in table.items() if isinstance(value, types)), None
+    )
+    if function is None or getattr(function, "__module__", None) == collate.__name__:
+        return None
+    return lambda values: function(values, collate_fn_map=table)
+
+
+def shared_bytes(count: int) -> torch.Tensor:
+    """Uninitialised shared memory. `share_memory_` would fill it with a copy first."""
+    storage = torch.UntypedStorage._new_shared(count, device="cpu")
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

@@ -1,0 +1,28 @@
+"""How the parts of a sample are named, in options and in messages."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+# The keys, indices and names of named tuples that lead from a sample to one of its parts.
+FieldPath = tuple[Hashable, ...]
+
+
+def field_name(path: FieldPath) -> str | int:
+    """A dict key or a tuple index, dotted if nested. A sample that is one value is named ""."""
+    if len(path) == 1 and type(path[0]) is int:
+        return path[0]
+    return ".".join(map(str, path))
+
+
+def tensor_fields(batch: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Tensor]]:
+    """The tensors in a tree of mappings, lists and tuples."""
+    if isinstance(batch, Tensor):
+        yield path, batch
+    elif isinstance(batch, Mapping):
+        for key, part in batch.items():
+            yield from tensor_fields(part, (*path, key))
+    elif isinstance(batch, list | tuple) and not all(type(part) is str for part in batch):
+        for key, part in zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True):
+            yield from tensor_fields(part, (*path, key))

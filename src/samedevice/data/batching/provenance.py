@@ -1,0 +1,60 @@
+"""Says which sample of a dataset is meant, and which files it comes from."""
+
+import bisect
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, Subset
+
+_MOST_SHOWN = 8
+
+
+class Source(NamedTuple):
+    """Where the samples of a batch come from."""
+
+    dataset: Any
+    indices: Sequence[Any]
+
+
+def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset behind any subsets and concatenations, and the sample's index there."""
+    while True:
+        getitem = getattr(type(dataset), "__getitem__", None)
+        if getitem is Subset.__getitem__:
+            dataset, index = dataset.dataset, dataset.indices[index]
+        elif getitem is ConcatDataset.__getitem__:
+            index = range(len(dataset))[index]
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            start = dataset.cumulative_sizes[part - 1] if part else 0
+            dataset, index = dataset.datasets[part], index - start
+        else:
+            return dataset, index
+
+
+def describe_sample(dataset: Any, index: Any, field: Any = None) -> str:
+    """Such as `sample 21 (scans/21.npy)`. With a `field`, only that field's file is named."""
+    try:
+        source, inner = innermost(dataset, index)
+        files = source.files(inner) if callable(getattr(source, "files", None)) else None
+    except Exception:  # the index itself may be what is wrong
+        source, files = dataset, None
+    details = []
+    if source is not dataset:
+        details.append(f"sample {_shown(inner)} of the {type(source).__name__}")
+    if isinstance(files, Mapping):
+        details += map(str, [files[field]] if field in files else files.values())
+    return f"sample {_shown(index)}" + (f" ({', '.join(details)})" if details else "")
+
+
+def describe_samples(dataset: Any, indices: Sequence[Any], field: Any = None) -> str:
+    shown = [describe_sample(dataset, index, field) for index in indices[:_MOST_SHOWN]]
+    more = len(indices) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")
+
+
+def _shown(index: Any) -> str:
+    try:
+        return str(operator.index(index))
+    except TypeError:
+        return repr(index)

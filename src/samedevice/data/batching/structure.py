@@ -1,0 +1,145 @@
+"""Takes samples apart into fields, and puts a batch together in their likeness."""
+
+import copy
+from collections.abc import Hashable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import torch
+
+from samedevice.compat.collation import registered_collation
+from samedevice.data.batching.columns import NUMBERS, STACKABLE, Number, stack
+from samedevice.data.batching.errors import Kind, Misfit, type_name
+from samedevice.data.batching.fields import FieldPath
+from samedevice.data.batching.memory import Allocate
+from samedevice.data.batching.options import PerField
+
+_TEXT, _NUMERIC, _MAPPING, _SEQUENCE = "text", "a number or an array", "a mapping", "a sequence"
+_FAMILIES = {_TEXT: (str, bytes), _NUMERIC: STACKABLE, _MAPPING: Mapping, _SEQUENCE: Sequence}
+
+
+class Assembly:
+    """The making of one batch."""
+
+    def __init__(
+        self, dtype: PerField[torch.dtype], pad: PerField[Number], allocate: Allocate
+    ) -> None:
+        self.dtype = dtype
+        self.pad = pad
+        self.allocate = allocate
+        self.paths: list[FieldPath] = []
+
+    def field(self, values: Sequence[Any], path: FieldPath = ()) -> Any:
+        self.paths.append(path)
+        try:
+            return self._join(values, path)
+        except Misfit as misfit:
+            misfit.path = misfit.path or path
+            raise
+
+    def _join(self, values: Sequence[Any], path: FieldPath) -> Any:
+        if registered := registered_collation(values[0]):
+            return registered(values)
+        types = set(map(type, values))
+        if type(None) in types:
+            odd = [position for position, value in enumerate(values) if value is None]
+            raise Misfit(Kind.NONE, odd, "None in place of a value")
+        families = set(map(_family, types))
+        pad = self.pad.of(path)
+        if pad is not None and _SEQUENCE in families and self._are_rows(values, path):
+            families = {_NUMERIC}
+        if len(families) > 1:
+            traits = [_family(type(value)) or f"a {type_name(value)}" for value in values]
+            raise Misfit.of_minority(Kind.STRUCTURE, traits, "{} where others have {}".format)
+        family = families.pop()
+        if family == _NUMERIC:
+            return stack(values, types, self.allocate, self.dtype.of(path), pad)
+        if family == _MAPPING:
+            return self._join_mappings(values, path)
+        if family == _SEQUENCE:
+            return self._join_sequences(values, path)
+        if family == _TEXT:
+            return values
+        reason = f"a {type_name(values[0])} is no tensor, array, number, text, mapping or sequence"
+        raise Misfit(Kind.UNSUPPORTED, range(len(values)), reason)
+
+    def _are_rows(self, values: Sequence[Any], path: FieldPath) -> bool:
+        """Lists of numbers are padded as arrays. A tuple is a record, unless `pad` names it."""
+        rows = (list, tuple) if self.pad.names(path) else (list,)
+        return all(isinstance(v, STACKABLE) or _holds_numbers(v, rows) for v in values)
+
+    def _join_mappings(self, values: Sequence[Any], path: FieldPath) -> Any:
+        first = values[0]
+        # Looking a key up is no test, as a defaultdict makes up what it lacks.
+        is_plain = set(map(type, values)) == {dict}
+        if len(set(map(len, values))) > 1 or not (is_plain or _have_same_keys(values)):
+            raise _differing_keys(values)
+        try:
+            columns = {key: [value[key] for value in values] for key in first}
+        except KeyError:
+            raise _differing_keys(values) from None
+        fields = {key: self.field(column, (*path, key)) for key, column in columns.items()}
+        if type(first) is dict:
+            return fields
+        try:
+            if not isinstance(first, MutableMapping):
+                return type(first)(fields)
+            batch = copy.copy(first)  # keeps its attributes
+            batch.update(fields)
+        except TypeError:
+            return fields
+        return batch
+
+    def _join_sequences(self, values: Sequence[Any], path: FieldPath) -> Any:
+        first = values[0]
+        if len(set(lengths := [*map(len, values)])) > 1:
+            are_rows = all(_holds_numbers(value, (list, tuple)) for value in values)
+            kind = Kind.RAGGED if are_rows else Kind.STRUCTURE
+            raise Misfit.of_minority(kind, lengths, "length {} among {}".format)
+        names = getattr(first, "_fields", None) if isinstance(first, tuple) else None
+        keys: Sequence[Hashable] = names or range(len(first))
+        columns = zip(keys, zip(*values, strict=True), strict=True)
+        fields = [self.field(column, (*path, key)) for key, column in columns]
+        if names is not None:
+            return type(first)(*fields)
+        if type(first) is list or isinstance(first, tuple):
+            return fields
+        try:
+            if not isinstance(first, MutableSequence):
+                return type(first)(fields)
+            batch = copy.copy(first)
+            for index, field in enumerate(fields):
+                batch[index] = field
+        except TypeError:
+            return fields
+        return batch
+
+
+def _family(cls: type) -> str | None:
+    for family, members in _FAMILIES.items():
+        if issubclass(cls, members):  # type: ignore[arg-type]
+            return family
+    return None
+
+
+def _holds_numbers(value: Any, rows: tuple[type[Sequence[Any]], ...]) -> bool:
+    if not isinstance(value, rows):
+        return False
+    return all(issubclass(cls, NUMBERS) for cls in set(map(type, value))) or all(
+        _holds_numbers(row, (list, tuple)) for row in value
+    )
+
+
+def _have_same_keys(mappings: Sequence[Mapping[Any, Any]]) -> bool:
+    return len(set(map(frozenset, mappings))) == 1
+
+
+def _differing_keys(mappings: Sequence[Mapping[Any, Any]]) -> Misfit:
+    def describe(odd: frozenset[Any], usual: frozenset[Any]) -> str:
+        differences = {"lacks": usual - odd, "has the extra": odd - usual}
+        return " and ".join(
+            f"{verb} key{'s' * (len(keys) > 1)} {', '.join(sorted(map(repr, keys)))}"
+            for verb, keys in differences.items()
+            if keys
+        )
+
+    return Misfit.of_minority(Kind.STRUCTURE, [*map(frozenset, mappings)], describe)
