@@ -31,6 +31,9 @@ class Symptom(Enum):
     FORK = auto()
     MISSING_GPU = auto()
     SAVED_ON_MISSING_GPU = auto()
+    COLLECTIVE = auto()
+    DDP_MODEL = auto()
+    SHARED_GPU = auto()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from samedevice.compat.dispatch import custom_operator_name, may_write
 from samedevice.compat.frames import running_fetch
+from samedevice.faults.collectives import is_distributed, refused_by_group
 from samedevice.faults.dtypes import refused_in_backward, too_narrow, wrong_dtype
 from samedevice.faults.layers import refused_by_layer
 from samedevice.faults.optimizers import no_parameters, not_a_leaf
@@ -60,7 +61,9 @@ def _guesses(call: Call, error: Exception, registry: Registry) -> Iterator[Fault
             return
     if isinstance(error, torch.OutOfMemoryError) or "CUDA error" in text:
         return
-    if call.args and isinstance(call.args[0], Optimizer):
+    if is_distributed(call):
+        yield refused_by_group(call, text, registry)
+    elif call.args and isinstance(call.args[0], Optimizer):
         if "non-leaf" in text:
             yield not_a_leaf(call)
         elif "empty parameter list" in text:

@@ -11,6 +11,7 @@ from samedevice.faults.optimizers import misplaced_state
 from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.triage import generator_of
+from samedevice.repair.collectives import communicate_on_copies
 from samedevice.repair.lending import bring_together, run_by_rows, run_elsewhere, run_on_copies
 from samedevice.watch.history import CPU
 from samedevice.watch.roles import Device
@@ -112,6 +113,17 @@ def _move_model(fault: Fault, _: Device) -> Any:
     return fault.call.run()
 
 
+def _move_wrapped_model(fault: Fault, _: Device) -> Any:
+    fault.call.argument(1, "module").to(fault.device)
+    return fault.call.run()
+
+
+def _permit_sharing(fault: Fault, device: Device) -> Any:
+    if not device.permit_sharing():
+        raise IncurableError
+    return fault.call.run()
+
+
 def _permit_fork(fault: Fault, device: Device) -> Any:
     if not device.permit_fork():
         raise IncurableError
@@ -138,6 +150,9 @@ CURES = {
     Symptom.OPTIMIZER_STATE: Cure(_move_state, "moved the state to its parameters"),
     Symptom.SAMPLE_DEVICES: Cure(_move_culprits, "moved the odd samples before stacking"),
     Symptom.SAMPLE_DTYPES: Cure(_promote_samples, "stacked in a dtype that holds every value"),
+    Symptom.COLLECTIVE: Cure(communicate_on_copies, "sent a copy on the GPU, and copied it back"),
+    Symptom.DDP_MODEL: Cure(_move_wrapped_model, "moved the model to the rank's GPU"),
+    Symptom.SHARED_GPU: Cure(_permit_sharing, "let the ranks share the virtual GPU"),
     Symptom.FORK: Cure(_permit_fork, "let the process use the virtual GPU"),
     Symptom.SAVED_ON_MISSING_GPU: Cure(_restore_on_current_gpu, "loaded onto the current GPU"),
 }

@@ -27,7 +27,7 @@ class Relay:
 
     rank: ClassVar[int | None] = None
     """This process's, once it has joined a group of several."""
-    open: "ClassVar[WeakSet[Relay]]" = WeakSet()
+    open: ClassVar[WeakSet["Relay"]] = WeakSet()
 
     def __init__(self, ledger: Ledger, path: Path | None = None) -> None:
         self._ledger = ledger

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from samedevice.virtual.gpus import VirtualGpus
+from samedevice.watch.collectives import observe_collectives
 from samedevice.watch.compilers import run_compiled_code_eagerly
 from samedevice.watch.constructors import observe_constructors
 from samedevice.watch.fast_path import keep_transformer_fast_path
@@ -17,6 +18,7 @@ from samedevice.watch.roles import Handler
 from samedevice.watch.sharing import observe_sharing
 
 _OBSERVERS = (
+    observe_collectives,
     observe_constructors,
     observe_generators,
     observe_gradients,

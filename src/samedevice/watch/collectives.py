@@ -1,0 +1,18 @@
+"""Brings collectives, which no mode sees whole, before the handler."""
+
+from typing import Any
+
+from torch import nn
+
+from samedevice.compat.distributed import COLLECTIVES
+from samedevice.watch.mode import Watch
+
+
+def observe_collectives(watch: Watch) -> None:
+    def guard(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A tensor's place is checked before anything is sent, so the call can be made again."""
+        return watch.guard(original, *args, **kwargs) if watch.is_on else original(*args, **kwargs)
+
+    for seam in COLLECTIVES:
+        watch.patches.wrap(*seam, guard)
+    watch.patches.wrap(nn.parallel.DistributedDataParallel, "__init__", guard)
