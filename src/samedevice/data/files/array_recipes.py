@@ -1,0 +1,129 @@
+"""Builders of NumPy's arrays, scalars and dtypes, as NumPy 1 and 2 pickle them.
+
+NumPy believes a pickled state: a forged dtype makes it take bytes for pointers, and a short list
+of objects makes it read past the end. So dtypes are made anew, and sizes are compared first.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from samedevice.data.files.recipes import KNOWN, Unfinished, are_sizes, builds, expect, know
+
+if TYPE_CHECKING:
+    from samedevice.data.files.reading import Reading
+
+ARRAYS = (np.ndarray, np.recarray, np.matrix, np.memmap)
+know(*ARRAYS, np.record, *set(np.sctypeDict.values()))
+KNOWN |= {
+    "numpy.bool": np.bool_,
+    "numpy.bool_": np.bool_,
+    "numpy.recarray": np.recarray,
+    "numpy.rec.recarray": np.recarray,
+    "numpy.core.memmap.memmap": np.memmap,
+}
+
+
+def _in_core(name: str) -> tuple[str, str]:
+    return f"numpy.core.{name}", f"numpy._core.{name}"
+
+
+@builds(np.dtype)
+def _dtype(reading: "Reading", code: Any, align: Any = False, copy: Any = True) -> Unfinished:
+    expect(isinstance(code, str | type), "a dtype")
+    return Unfinished(lambda state: _finished_dtype(code, *state[1:]))
+
+
+def _finished_dtype(
+    code: Any,
+    order: Any,
+    subarray: Any,
+    names: Any,
+    fields: Any,
+    itemsize: Any = -1,
+    alignment: Any = -1,
+    flags: Any = 0,
+    extra: Any = None,
+) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(code)
+    if subarray is not None:
+        expect(isinstance(subarray[0], np.dtype) and are_sizes(subarray[1]), "a dtype")
+        dtype = np.dtype(subarray)
+    elif names is not None:
+        entries = [fields[name] for name in names]
+        expect(all(isinstance(entry[0], np.dtype) for entry in entries), "a dtype")
+        layout: Any = {
+            "names": list(names),
+            "formats": [entry[0] for entry in entries],
+            "offsets": [entry[1] for entry in entries],
+            "titles": [entry[2] if len(entry) > 2 else None for entry in entries],
+            "itemsize": itemsize,
+        }
+        dtype = np.dtype(layout, align=alignment > 1)
+        dtype = np.dtype((np.record, dtype)) if code is np.record else dtype
+    else:
+        if dtype.kind in "mM":
+            extra, (unit, count, *_) = extra
+            unit = unit.decode() if isinstance(unit, bytes) else unit
+            dtype = dtype if unit == "generic" else np.dtype(f"{dtype.kind}8[{count:d}{unit}]")
+        dtype = dtype.newbyteorder(order)
+        dtype = dtype.newbyteorder("=") if dtype.isnative else dtype
+    return np.dtype(dtype, metadata=extra) if extra else dtype
+
+
+@builds(*_in_core("_internal._convert_to_stringdtype_kwargs"))
+def _string_dtype(reading: "Reading", coerce: Any, *missing: Any) -> Any:
+    options = {"na_object": missing[0]} if missing else {}
+    return np.dtypes.StringDType(coerce=bool(coerce), **options)
+
+
+@builds(*_in_core("multiarray._reconstruct"))
+def _empty_array(reading: "Reading", cls: Any, shape: Any, code: Any) -> Any:
+    expect(isinstance(cls, type) and issubclass(cls, np.ndarray), "an array's class")
+    array = np.ndarray.__new__(cls, (0,), np.int8)
+    reading.awaiting_state[id(array)] = array
+    return array
+
+
+def fill_array(reading: "Reading", array: np.ndarray[Any, Any], state: Any) -> None:
+    expect(reading.awaiting_state.pop(id(array), None) is array, "an array")
+    shape, dtype, fortran_order, content = state[-4:]
+    expect(are_sizes(shape) and isinstance(dtype, np.dtype) and not dtype.shape, "an array")
+    count = math.prod(shape)
+    if dtype.hasobject:
+        expect(type(content) is list and len(content) == count, "the length of an array")
+    else:
+        content = _raw(content)
+        expect(len(content) == count * dtype.itemsize, "the length of an array")
+    reading.spend(count * dtype.itemsize)
+    array.__setstate__((1, tuple(shape), dtype, bool(fortran_order), content))
+
+
+@builds(*_in_core("numeric._frombuffer"))
+def _array_on_buffer(
+    reading: "Reading", content: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
+) -> Any:
+    expect(isinstance(dtype, np.dtype) and are_sizes(shape), "an array")
+    flat = np.frombuffer(_raw(content), dtype)
+    if order == "K" and axes is not None:
+        return flat.reshape(shape).transpose(axes)
+    return flat.reshape(shape, order=order)
+
+
+@builds(*_in_core("multiarray.scalar"))
+def _scalar(reading: "Reading", dtype: Any, content: Any) -> Any:
+    expect(isinstance(dtype, np.dtype), "a NumPy scalar")
+    if dtype.hasobject:  # a record, which arrives as an array without dimensions
+        expect(isinstance(content, np.ndarray) and content.shape == (), "a NumPy scalar")
+        return content[()]
+    content = _raw(content)
+    expect(len(content) == dtype.itemsize, "a NumPy scalar")
+    return np.frombuffer(bytearray(content), dtype)[0] if content else dtype.type("")
+
+
+def _raw(content: Any) -> bytes | bytearray:
+    if type(content) is str:  # written by Python 2
+        return content.encode("latin-1")
+    expect(type(content) in (bytes, bytearray), "the data of an array")
+    return content  # type: ignore[no-any-return]
