@@ -40,7 +40,7 @@ def oversee(ledger: Ledger, run: Callable[[], int], conclude: Callable[[int], in
         run: Runs the program, filling the ledger, and returns its exit status.
         conclude: Given that status, reports, and returns the status of the command.
     """
-    folder = _shared_folder()
+    folder = shared_folder()
     if folder is None:
         return conclude(_run_with_last_words(run, conclude))
     supervisor = os.environ.get(_SUPERVISOR)
@@ -70,7 +70,7 @@ def await_ranks(status: int) -> int:
     return status
 
 
-def _shared_folder() -> Path | None:
+def shared_folder() -> Path | None:
     """In the private folder that `torchrun` makes for each attempt of a run."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if not error_file or os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
