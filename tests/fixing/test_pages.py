@@ -1,0 +1,59 @@
+"""Each rule's page: its example shows the rule, and its diff cures it.
+
+The first `python` block is a whole script, which runs as `__main__` with two virtual GPUs. The
+first `diff` block has no headers; `@@` parts its hunks, and each must match in just one place.
+"""
+
+import contextlib
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import samedevice
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.pages import page, summary
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted(path.stem for path in (ROOT / "src/samedevice/findings/pages").glob("*.md"))
+
+
+def block(rule, language):
+    return re.search(rf"^```{language}\n(.*?)^```$", page(rule), re.DOTALL | re.MULTILINE)[1]
+
+
+def patched(script, diff):
+    for hunk in re.split(r"^@@\n", diff, flags=re.MULTILINE):
+        lines = [line or " " for line in hunk.splitlines()]
+        old, new = ("".join(f"\n{x[1:]}" for x in lines if x[0] != drop) for drop in "+-")
+        assert f"\n{script}".count(f"{old}\n") == 1, hunk
+        script = f"\n{script}".replace(f"{old}\n", f"{new}\n")[1:]
+    return script
+
+
+def checked(script, path):
+    path.write_text(script)
+    with samedevice.check(virtual_gpus=2) as report:
+        error = None
+        try:
+            with contextlib.chdir(path.parent):
+                runpy.run_path(str(path), run_name="__main__")
+        except Exception as raised:
+            error = raised
+    assert not report.failures, report.failures[0]
+    return {finding.rule for finding in report.findings}, error
+
+
+@pytest.mark.parametrize("rule", PAGES)
+def test_the_example_shows_the_rule_and_the_diff_cures_it(rule, tmp_path):
+    text, example = page(Rule(rule)), block(rule, "python")
+    assert re.findall(r"^#+ .*", re.sub(r"(?s)```.*?```", "", text), re.MULTILINE) == [
+        f"# {rule}",
+        *("## Why", "## Example", "## Fix"),
+    ]
+    assert re.fullmatch(r"[^.]*(\.\S[^.]*)*\.", summary(rule)), "the summary is one sentence"
+
+    rules, error = checked(example, tmp_path / "faulty.py")
+    assert rules == {rule}, error
+    assert checked(patched(example, block(rule, "diff")), tmp_path / "fixed.py") == (set(), None)
