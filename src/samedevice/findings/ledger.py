@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable
 
@@ -25,13 +24,24 @@ class Ledger:
         announce: Callable[[Finding], None] | None = None,
         screen: Callable[[Finding], Finding | None] | None = None,
     ) -> None:
-        self.report = Report()
         self._announce, self._screen = announce, screen
+        self._lock = threading.RLock()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.report = Report()
         self._by_line: dict[_Line, list[Finding]] = {}
         self._hidden: dict[_Line, list[Rule]] = {}
+        self.overflow: list[Finding] = []  # what the report only counts
         self._omitted: dict[_Line, list[Rule]] = {}
         self._kept = Counter[str]()
-        self._lock = threading.RLock()
+
+    def restart(self) -> Report:
+        """The report so far. What comes later goes into a new one."""
+        with self._lock:
+            report = self.report
+            self._begin()
+        return report
 
     def add(self, finding: Finding) -> None:
         """Count `finding.count` more hits of this cause."""
@@ -55,7 +65,9 @@ class Ledger:
         known = next((old for old in neighbours if _covers(old.rule, finding.rule)), None)
         if known is None:
             if self._kept[finding.severity] >= MOST_FINDINGS:
-                self.report.omitted += _note(self._omitted, line, finding.rule)
+                if _note(self._omitted, line, finding.rule):
+                    self.overflow.append(finding)
+                    self.report.omitted += 1
                 return None
             known = copy.copy(finding)
             self._kept[finding.severity] += 1
@@ -78,8 +90,6 @@ class Ledger:
     def add_failure(self, traceback: str) -> None:
         if traceback not in self.report.failures:
             self.report.failures.append(traceback)
-            text = f"a bug in samedevice has left its findings incomplete:\n{traceback}"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 def _note(rules_by_line: dict[_Line, list[Rule]], line: _Line, rule: Rule) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from samedevice.findings.location import Location
-from samedevice.findings.records import Finding, Report
+from samedevice.findings.records import Finding, Help, Report
 
 SCHEMA = 1
 
@@ -17,6 +17,11 @@ def as_json(report: Report) -> str:
         "virtual_gpus": report.virtual_gpus,
         "findings": [_finding(finding) for finding in report.findings],
         "checked": report.checked,
+        "peak_memory": report.peak_memory,
+        "cut": report.cut,
+        "redirected": report.redirected,
+        "suppressed": report.suppressed,
+        "omitted": report.omitted,
         "unchecked": report.unchecked,
         "failures": report.failures,
     }
@@ -32,13 +37,26 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "site": _location(finding.site),
         "user_site": _location(finding.user_site),
         "origin": _location(finding.origin),
+        "related": [
+            {"location": _location(label.location), "text": label.text} for label in finding.related
+        ],
+        "ranks": finding.ranks,
         "cause": finding.cause,
         "notes": finding.notes,
         "help": [advice.text for advice in finding.helps],
+        "fixes": [_fix(advice) for advice in finding.helps if advice.edits],
         "error": finding.error,
         "repair": finding.repair,
         "caveat": finding.caveat,
     }
+
+
+def _fix(advice: Help) -> dict[str, Any]:
+    edits = [
+        {"location": _location(edit.location), "replacement": edit.replacement}
+        for edit in advice.edits
+    ]
+    return {"text": advice.text, "unsafe": advice.unsafe, "edits": edits}
 
 
 def _location(location: Location | None) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ class Baseline:
     """Paths in it are relative to its own folder."""
 
     def __init__(self, path: Path, missing_ok: bool = False) -> None:
-        self.path = path.absolute()
+        self.path, self.name = path.absolute(), str(path)
         self._counts = Counter[Fingerprint]() if missing_ok and not path.exists() else _read(path)
         self._lines_met: dict[Fingerprint, set[int]] = {}
 

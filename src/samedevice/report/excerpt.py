@@ -19,8 +19,8 @@ Line = list[Piece]
 
 
 def printable(text: str) -> str:
-    """The user's text, without anything that a terminal would obey."""
-    text = text.replace("\t", "    ")
+    """The user's text, without anything that a terminal or a CI runner would obey."""
+    text = text.replace("\t", "    ").replace("##[", "##\\[")
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -68,13 +68,35 @@ def _marks(text: str, skipped: int, labels: list[Label], style: str) -> Iterator
         yield [Piece(" " * start), caption]
 
 
-def diff(edit: Edit, gutter: int) -> Iterator[Line]:
-    span = edit.location
-    old = [_source(span.path, number) for number in range(span.line, span.end_line + 1)]
-    new = old[0][: span.column - 1] + edit.replacement + old[-1][span.end_column - 1 :]
-    for sign, colour, lines in (("-", "red", old), ("+", "green", new.splitlines())):
-        for number, text in enumerate(lines, span.line):
-            yield [
-                Piece(f"{number:>{gutter}} ", "blue"),
-                Piece(f"{sign} {printable(text)}", colour),
-            ]
+def diff(edits: Sequence[Edit], gutter: int) -> Iterator[Line]:
+    """Edits of one file, which do not overlap."""
+    hunks: list[list[Edit]] = []
+    for edit in sorted(edits, key=lambda edit: (edit.location.line, edit.location.column)):
+        if hunks and edit.location.line <= hunks[-1][-1].location.end_line:
+            hunks[-1].append(edit)
+        else:
+            hunks.append([edit])
+    for hunk in hunks:
+        yield from _hunk(hunk, gutter)
+
+
+def _hunk(edits: list[Edit], gutter: int) -> Iterator[Line]:
+    path, first = edits[0].location.path, edits[0].location.line
+    numbers = range(first, edits[-1].location.end_line + 1)
+    old = [linecache.getline(path, number).rstrip("\r\n") for number in numbers]
+    new = list(old)
+    for edit in reversed(edits):
+        span = edit.location
+        start, end = span.line - first, span.end_line - first
+        head, tail = new[start][: span.column - 1], new[end][span.end_column - 1 :]
+        new[start : end + 1] = [head + edit.replacement + tail]
+    new = "\n".join(new).split("\n")
+    while old and new and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    while old and new and old[0] == new[0]:
+        del old[0], new[0]
+        first += 1
+    for sign, colour, lines in (("-", "red", old), ("+", "green", new)):
+        for number, text in enumerate(lines, first):
+            shown = printable(f"{sign} {text}".rstrip())
+            yield [Piece(f"{number:>{gutter}} ", "blue"), Piece(shown, colour)]

@@ -28,3 +28,13 @@ def portable(path: str, root: Path) -> str:
         return PurePath(inside(path, root) or os.path.relpath(path, root)).as_posix()
     except ValueError:  # on another drive
         return PurePath(path).as_posix()
+
+
+def is_in_project(path: str, root: Path) -> bool:
+    """A virtual environment in the project's folder is no part of it."""
+    return inside(path, root) is not None and not installed_path(path)
+
+
+def repository_of(folder: Path) -> Path:
+    """The checkout that holds `folder`, or else `folder` itself."""
+    return next((top for top in (folder, *folder.parents) if (top / ".git").exists()), folder)

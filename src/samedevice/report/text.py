@@ -1,14 +1,19 @@
 """Findings as text."""
 
 import os
+import platform
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePath
+from importlib import metadata
+from pathlib import Path
 from typing import TextIO
 
+from samedevice import __version__
 from samedevice.findings.location import Location, installed_path
 from samedevice.findings.records import Finding, Label, Report
 from samedevice.report.excerpt import Line, Piece, diff, excerpt, printable
+from samedevice.report.paths import INSTALLED, inside
 
+_LONGEST_LIST = 20
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 _NOUNS = {
     "gpu_tensors": ("GPU tensor", "GPU tensors"),
@@ -26,12 +31,12 @@ class TextReport:
         self._verbose = verbose
 
     def where(self, location: Location) -> str:
-        path = location.path
-        if inside := installed_path(path):
-            path = f"<site-packages>{os.sep}{inside}"
-        elif PurePath(path).is_relative_to(self._folder):
-            path = str(PurePath(path).relative_to(self._folder))
-        return printable(f"{path}:{location.line}:{location.column}")
+        return printable(f"{self._name(location.path)}:{location.line}:{location.column}")
+
+    def _name(self, path: str) -> str:
+        if installed := installed_path(path):
+            return f"{INSTALLED}{os.sep}{installed}"
+        return str(inside(path, self._folder) or path)
 
     def _headline(self, finding: Finding) -> Line:
         tag = Piece(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
@@ -39,38 +44,45 @@ class TextReport:
 
     def concise(self, finding: Finding) -> Iterator[Line]:
         origin = f"; origin {self.where(finding.origin)}" if finding.origin else ""
-        yield [*self._headline(finding), Piece(f" (at {self.where(finding.site)}{origin})")]
+        place = f"{self.where(finding.site)} {named_ranks(finding)}".rstrip()
+        yield [*self._headline(finding), Piece(f" (at {place}{origin})")]
 
     def full(self, finding: Finding) -> Iterator[Line]:
         site, origin, colour = finding.site, finding.origin, _COLOURS[finding.severity]
         shown = [site, origin or site, *(label.location for label in finding.related)]
+        shown += [edit.location for advice in finding.helps for edit in advice.edits]
         gutter = len(str(max(location.end_line for location in shown)))
         yield self._headline(finding)
         yield self._arrow(site, gutter)
         yield from excerpt(finding.site_labels, gutter, colour)
         if finding.user_site is not None and finding.user_site != site:
-            yield _remark("note", f"reached from {self.where(finding.user_site)}")
+            yield remark("note", f"reached from {self.where(finding.user_site)}")
         if origin is not None and finding.cause:
-            yield _remark("origin", finding.cause)
+            yield remark("origin", finding.cause)
             yield self._arrow(origin, gutter)
             yield from excerpt([Label(origin, finding.origin_label)], gutter, "bold cyan")
         for label in finding.related:
             yield self._arrow(label.location, gutter)
             yield from excerpt([label], gutter, "bold cyan")
-        yield from (_remark("note", note) for note in finding.notes)
+        if finding.ranks:
+            yield remark("note", f"met {named_ranks(finding)}")
+        yield from (remark("note", note) for note in finding.notes)
         if self._verbose and finding.error:
-            yield _remark("note", f"PyTorch raised {' '.join(finding.error.split())}")
+            yield remark("note", f"PyTorch raised {' '.join(finding.error.split())}")
         for advice in finding.helps:
-            yield _remark("help", advice.text)
-            for edit in advice.edits:
-                yield from diff(edit, gutter)
+            yield remark("help", advice.text)
+            for path in dict.fromkeys(edit.location.path for edit in advice.edits):
+                edits = [edit for edit in advice.edits if edit.location.path == path]
+                if path != (origin or site).path:
+                    yield self._arrow(edits[0].location, gutter)
+                yield from diff(edits, gutter)
 
     def outcome(self, finding: Finding) -> Iterator[Line]:
         """What `run` did about the finding."""
         if finding.repair:
-            yield _remark("healed", finding.repair)
+            yield remark("healed", finding.repair)
         elif finding.severity == "error":
-            yield _remark("not healed", "no repair is safe")
+            yield remark("not healed", "no repair is safe")
 
     def _arrow(self, location: Location, gutter: int) -> Line:
         return [Piece(f"{'':>{gutter}}--> ", "blue"), Piece(self.where(location))]
@@ -82,55 +94,131 @@ class TextReport:
             text = f": this run may not have the fixed program's values; at {place}, {reason}"
             yield [Piece(f"error[{finding.rule}]", _COLOURS["error"]), Piece(text, "bold")]
 
+    def findings(self, report: Report, concise: bool = False) -> Iterator[Line]:
+        for finding in report.findings:
+            yield from self.concise(finding) if concise else (*self.full(finding), [])
+
     def summary(self, report: Report, program: str) -> Iterator[Line]:
+        gpus = report.virtual_gpus
+        device = "real devices" if gpus is None else count(gpus, "virtual GPU", "virtual GPUs")
+        ending = "ran to its end" if report.finished else "did not finish"
+        yield self.verdict(report, f"{program} {ending} on {device}", is_final=report.finished)
+        yield from self.details(report)
+        if "gpu_tensors" not in report.checked:
+            yield remark("note", "no tensor reached a GPU; does the program ask for one?")
+
+    def verdict(self, report: Report, what_ran: str, is_final: bool = True) -> Line:
         errors, hits = len(report.errors), sum(finding.count for finding in report.errors)
-        tally = []
+        tally = ["samedevice failed"] if report.failures else []
         if errors:
             repeats = f" (hit {hits:,} times)" if hits > errors else ""
-            tally.append(_count(errors, "error", "errors") + repeats)
+            tally.append(count(errors, "error", "errors") + repeats)
         if warnings := len(report.findings) - errors:
-            tally.append(_count(warnings, "warning", "warnings"))
-        gpus = report.virtual_gpus
-        device = "real devices" if gpus is None else _count(gpus, "virtual GPU", "virtual GPUs")
-        ending = "ran to its end" if report.finished else "did not finish"
-        verdict = ", ".join(tally) or ("no faults" if report.finished else "no faults so far")
-        yield [Piece(verdict, "bold"), Piece(f"; {printable(program)} {ending} on {device}")]
+            tally.append(count(warnings, "warning", "warnings"))
+        if report.omitted:
+            tally.append(f"{report.omitted:,} more not shown")
+        if not tally:
+            nothing = "no other faults" if report.suppressed else "no faults"
+            tally.append(nothing if is_final else f"{nothing} so far")
+        if report.suppressed:
+            tally.insert(len(tally) if report.findings else 0, f"{report.suppressed:,} suppressed")
+        return [Piece(", ".join(tally), "bold"), Piece(f"; {printable(what_ran)}")]
+
+    def details(self, report: Report) -> Iterator[Line]:
+        """What was checked, and what was not."""
         counts = [
-            _count(report.checked[key], *_NOUNS[key]) for key in _NOUNS if key in report.checked
+            count(report.checked[key], *_NOUNS[key]) for key in _NOUNS if key in report.checked
         ]
         if counts:
-            yield _remark("checked", ", ".join(counts))
-        if "gpu_tensors" not in report.checked:
-            yield _remark(
-                "note", "no tensor reached a GPU in this process; does the program ask for one?"
-            )
-        yield from (_remark("unchecked", what) for what in report.unchecked)
+            yield remark("checked", ", ".join(counts))
+        if peaks := [f"{_size(size)} on {gpu}" for gpu, size in report.peak_memory.items()]:
+            yield remark("peak memory of tensors", ", ".join(peaks))
+        if report.cut:
+            yield remark("cut", report.cut)
+        yield from _listed("left as it was", [self._name(path) for path in report.redirected])
+        yield from _listed("unchecked", report.unchecked)
+        yield from self.failures(report)
+
+    def failures(self, report: Report) -> Iterator[Line]:
         if report.failures:
-            yield _remark(
-                "samedevice failed",
-                "the findings are incomplete; please report the traceback above",
-            )
+            yield from ([Piece(printable(line))] for line in plain_failures(report).split("\n"))
+
+    def next_steps(self, report: Report, arguments: str | None) -> Iterator[Line]:
+        """`arguments` are those that `samedevice fix` would need, if it can run the program."""
+        helps = [help_ for finding in report.findings for help_ in finding.helps if help_.edits]
+        steps = []
+        if helps and arguments is not None:
+            unsafe = "--unsafe " if any(help_.unsafe for help_ in helps) else ""
+            steps.append(f"`samedevice fix {unsafe}{arguments}` prints a patch")
+        if report.findings:
+            steps.append(f"`samedevice explain {(report.errors or report.findings)[0].rule}`")
+            yield remark("next", "; ".join(steps))
 
 
-def _count(number: int, one: str, many: str) -> str:
+def count(number: int, one: str, many: str) -> str:
     return f"{number:,} {one if number == 1 else many}"
 
 
-def _remark(kind: str, text: str) -> Line:
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} GiB"
+
+
+def remark(kind: str, text: str) -> Line:
     return [Piece(kind, "bold cyan"), Piece(f": {printable(text)}")]
+
+
+def _listed(kind: str, items: list[str]) -> Iterator[Line]:
+    yield from (remark(kind, item) for item in items[:_LONGEST_LIST])
+    if len(items) > _LONGEST_LIST:
+        yield remark(kind, f"and {len(items) - _LONGEST_LIST:,} more")
+
+
+def named_ranks(finding: Finding) -> str:
+    noun = "rank" if len(finding.ranks) == 1 else "ranks"
+    return f"on {noun} {', '.join(map(str, finding.ranks))}" if finding.ranks else ""
+
+
+def plain_failures(report: Report) -> str:
+    """What a user should send us."""
+    versions = f"samedevice {__version__}, torch {metadata.version('torch')}"
+    return (
+        f"{report.failures[0].rstrip()}\n"
+        "This is a bug in samedevice, not in your program, and the findings are incomplete.\n"
+        f"Please report this traceback with: {versions}, Python {platform.python_version()}"
+    )
 
 
 def plain(lines: Iterable[Line]) -> str:
     return "".join("".join(piece.text for piece in line) + "\n" for line in lines)
 
 
-def write(lines: Iterable[Line], stream: TextIO) -> None:
-    """In colour on a terminal, subject to `NO_COLOR`, `FORCE_COLOR` and `TERM`."""
-    if stream.isatty() or os.environ.get("FORCE_COLOR"):
+def wants_colour(stream: TextIO, choice: str) -> bool:
+    """`--color` beats `NO_COLOR`, which beats `FORCE_COLOR`."""
+    if choice != "auto":
+        return choice == "always"
+    if os.environ.get("NO_COLOR"):
+        return False
+    is_capable = stream.isatty() and os.environ.get("TERM") != "dumb"
+    return is_capable or os.environ.get("FORCE_COLOR", "") not in ("", "0")
+
+
+def write(lines: Iterable[Line], stream: TextIO, colour: str = "auto") -> None:
+    if wants_colour(stream, colour):
         from rich.console import Console
         from rich.text import Text
 
-        console = Console(file=stream, soft_wrap=True)
+        console = Console(
+            file=stream,
+            soft_wrap=True,
+            force_terminal=True,
+            force_jupyter=False,
+            color_system="standard",
+            no_color=False,
+        )
         for line in lines:
             console.print(Text.assemble(*line))
     else:

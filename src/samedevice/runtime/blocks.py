@@ -6,12 +6,14 @@ from contextlib import closing, contextmanager
 
 from samedevice.findings.ledger import Ledger
 from samedevice.findings.records import Finding, Report
-from samedevice.report.text import as_note
+from samedevice.report.suppression import Suppressions
+from samedevice.report.text import as_note, plain_failures
 from samedevice.runtime.children import reaching_children
 from samedevice.runtime.healer import Healer
 from samedevice.runtime.relay import Relay
 from samedevice.runtime.session import handling, virtual_gpu_count, watching
 from samedevice.runtime.strict import Strict
+from samedevice.runtime.totals import Totals
 from samedevice.watch.mode import Watch
 
 
@@ -39,13 +41,18 @@ def check(virtual_gpus: int | None = None, *, real: bool = False) -> Iterator[Re
     Args:
         virtual_gpus: How many. By default those that are already on, or else one.
         real: Use the machine's own GPUs.
+
+    Raises:
+        RuntimeError: At the end, if a bug in samedevice has left the report incomplete.
     """
     if real and virtual_gpus is not None:
         raise ValueError("give `virtual_gpus` or `real=True`, not both")
     if virtual_gpus is None and not real and Watch.current is None:
         virtual_gpus = 1
-    with repairing(virtual_gpus, Ledger()) as report:
+    with repairing(virtual_gpus, Ledger(screen=Suppressions().screen)) as report:
         yield report
+    if report.failures:
+        raise RuntimeError(plain_failures(report))
 
 
 @contextmanager
@@ -56,6 +63,8 @@ def healing() -> Iterator[Report]:
     """
     with repairing(None, Ledger(warn), follow_results=False) as report:
         yield report
+    if report.failures:
+        warnings.warn(plain_failures(report), RuntimeWarning, stacklevel=3)
 
 
 def warn(finding: Finding) -> None:
@@ -70,7 +79,7 @@ def repairing(
     """The one path behind `check`, `healing` and the commands."""
     report = ledger.report
     with watching(gpus, follow_results) as watch, closing(Relay(ledger)) as relay:
-        healer, before = Healer(watch, relay, adopts), watch.totals()
+        healer, totals = Healer(watch, relay, adopts), Totals(watch)
         report.virtual_gpus = virtual_gpu_count(watch)
         try:
             with handling(watch, healer), reaching_children(watch):
@@ -78,4 +87,4 @@ def repairing(
             report.finished = True
         finally:
             healer.conclude()
-            report.checked = dict(watch.totals() - before)
+            relay.add_totals(totals.so_far())

@@ -1,0 +1,165 @@
+"""Findings as SARIF 2.1.0, which code scanning services and editors read."""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from samedevice import __version__
+from samedevice.findings import pages
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.location import Location
+from samedevice.findings.records import Finding, Help, Report
+from samedevice.report.baseline import Fingerprint
+from samedevice.report.excerpt import printable
+from samedevice.report.paths import is_in_project, portable
+from samedevice.report.text import named_ranks, plain_failures
+
+Json = dict[str, Any]
+
+_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+_ROOT = "%SRCROOT%"
+
+
+def as_sarif(report: Report, root: Path) -> str:
+    """Paths are relative to `root`, the repository."""
+    rules = sorted({finding.rule for finding in report.findings})
+    driver = {"name": "samedevice", "version": __version__, "rules": list(map(_rule, rules))}
+    results = _Results(root, rules)
+    in_order = sorted(report.findings, key=lambda f: ((at := f.origin or f.site).path, at.line))
+    run = {
+        "tool": {"driver": driver},
+        "invocations": [_invocation(report)],
+        "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
+        "columnKind": "unicodeCodePoints",
+        "results": [results.result(finding) for finding in in_order],
+    }
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _rule(rule: Rule) -> Json:
+    page, sentence = pages.page(rule), {"text": pages.summary(rule)}
+    return {
+        "id": rule,
+        "shortDescription": sentence,
+        "fullDescription": sentence,
+        "help": {"text": page, "markdown": page},
+    }
+
+
+def _invocation(report: Report) -> Json:
+    notices = [("note", f"unchecked: {what}") for what in report.unchecked]
+    notices += [("note", f"left as it was: {path}") for path in report.redirected]
+    if report.cut:
+        notices.append(("warning", f"cut: {report.cut}"))
+    if report.omitted:
+        notices.append(("warning", f"{report.omitted} more findings are not listed"))
+    if not report.finished:
+        notices.append(("error", "the program did not finish"))
+    if report.failures:
+        notices.append(("error", plain_failures(report)))
+    return {
+        "executionSuccessful": report.finished and not report.failures,
+        "toolExecutionNotifications": [
+            {"level": level, "message": _message(*text.split("\n"))} for level, text in notices
+        ],
+    }
+
+
+def _message(*lines: str) -> Json:
+    """In SARIF, `layers[i](1)` would be a link and `{0}` a placeholder."""
+    text = "\n".join(map(printable, lines))
+    text = re.sub(r"\[([^\[\]]*)\](?=\()", r"\\[\1\\]", text)
+    return {"text": re.sub(r"\{\d+\}", r"{\g<0>}", text)}
+
+
+def _region(span: Location) -> Json:
+    return {
+        "startLine": span.line,
+        "startColumn": span.column,
+        "endLine": span.end_line,
+        "endColumn": span.end_column,
+    }
+
+
+def _line_end(path: str) -> str:
+    with suppress(OSError), Path(path).open("rb") as file:
+        return "\r\n" if file.readline().endswith(b"\r\n") else "\n"
+    return "\n"
+
+
+class _Results:
+    def __init__(self, root: Path, rules: list[Rule]) -> None:
+        self._root, self._rules = root, rules
+        self._copies = Counter[Fingerprint]()
+
+    def result(self, finding: Finding) -> Json:
+        spans = filter(None, (finding.site, finding.user_site, finding.origin))
+        shown = next((span for span in spans if self._is_ours(span)), finding.site)
+        related = [(finding.origin, f"origin: {finding.cause}")] if finding.origin else []
+        related += [(finding.site, "CUDA fails here")] if shown != finding.site else []
+        related += [(label.location, label.text or "takes part") for label in finding.related]
+        lines = [f"{finding.message} {named_ranks(finding)}".rstrip()]
+        lines += [f"origin: {finding.cause}"] if finding.origin and finding.cause else []
+        lines += [f"note: {note}" for note in finding.notes]
+        lines += [f"help: {advice.text}" for advice in finding.helps]
+        return {
+            "ruleId": finding.rule,
+            "ruleIndex": self._rules.index(finding.rule),
+            "level": finding.severity,
+            "message": _message(*lines),
+            "occurrenceCount": finding.count,
+            "locations": [self._location(shown)],
+            "relatedLocations": [
+                {"id": number, **self._location(span), "message": _message(text)}
+                for number, (span, text) in enumerate(related, 1)
+            ],
+            "partialFingerprints": {"samedevice/v1": self._fingerprint(finding)},
+            "fixes": [
+                self._fix(advice)
+                for advice in finding.helps
+                if advice.edits and all(self._is_ours(edit.location) for edit in advice.edits)
+            ],
+        }
+
+    def _is_ours(self, span: Location) -> bool:
+        return is_in_project(span.path, self._root)
+
+    def _artifact(self, path: str) -> Json:
+        if is_in_project(path, self._root):
+            return {"uri": quote(os.fsencode(portable(path, self._root))), "uriBaseId": _ROOT}
+        return {
+            "uri": Path(path).as_uri() if Path(path).is_absolute() else quote(os.fsencode(path))
+        }
+
+    def _location(self, span: Location) -> Json:
+        place = {"artifactLocation": self._artifact(span.path), "region": _region(span)}
+        return {"physicalLocation": place}
+
+    def _fingerprint(self, finding: Finding) -> str:
+        """The baseline's key, and which copy of that code in its function this is."""
+        key = Fingerprint.of(finding, self._root)
+        self._copies[key] += 1
+        return f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}:{self._copies[key]}"
+
+    def _fix(self, advice: Help) -> Json:
+        by_path: dict[str, list[Json]] = {}
+        for edit in advice.edits:
+            text = re.sub("\r?\n", _line_end(edit.location.path), edit.replacement)
+            change = {"deletedRegion": _region(edit.location), "insertedContent": {"text": text}}
+            by_path.setdefault(edit.location.path, []).append(change)
+        return {
+            "description": _message(advice.text),
+            "artifactChanges": [
+                {"artifactLocation": self._artifact(path), "replacements": replacements}
+                for path, replacements in by_path.items()
+            ],
+            "properties": {"unsafe": advice.unsafe},
+        }
