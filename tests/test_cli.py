@@ -108,6 +108,11 @@ def test_the_json_report(write):
         "finished": True,
         "virtual_gpus": 1,
         "checked": {"gpu_tensors": 3},
+        "peak_memory": {"cuda:0": 24},
+        "cut": None,
+        "redirected": [],
+        "suppressed": 0,
+        "omitted": 0,
         "unchecked": [],
         "failures": [],
     }

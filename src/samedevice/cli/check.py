@@ -1,71 +1,174 @@
 """`samedevice check`: run a program past its faults, and report them all."""
 
 import argparse
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from samedevice.cli.checked_run import add_run_arguments, checked_run
+from samedevice.cli.checked_run import (
+    DID_NOT_FINISH,
+    add_run_arguments,
+    checked_run,
+    configuration,
+    discard_shared_scratch,
+)
 from samedevice.cli.launcher import Program
 from samedevice.cli.streams import OutputFile, Terminal
 from samedevice.cli.usage import (
     USAGE_ERROR,
     UsageError,
+    add_color_argument,
     add_program_arguments,
+    as_usage_errors,
     require_real_gpu,
 )
-from samedevice.findings.records import Report
+from samedevice.findings.ledger import Ledger
+from samedevice.findings.records import Finding, Report
 from samedevice.report.as_json import as_json
+from samedevice.report.baseline import Baseline
 from samedevice.report.excerpt import Line
-from samedevice.report.text import TextReport, plain
+from samedevice.report.github import as_annotations
+from samedevice.report.paths import repository_of
+from samedevice.report.sarif import as_sarif
+from samedevice.report.suppression import Suppressions
+from samedevice.report.text import TextReport, count, plain, remark
+from samedevice.runtime.ranks import oversee
 
-ERRORS_FOUND, DID_NOT_FINISH = 1, 3
+ERRORS_FOUND = 1
+
+_DOCUMENTS: dict[str, Callable[[Report, Path], str]] = {
+    "json": lambda report, _: as_json(report),
+    "sarif": as_sarif,
+    "github": as_annotations,
+}
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
         "check",
         help="find every device and dtype fault in one run",
-        description="Run PROGRAM for real on a virtual GPU, past each fault, and report them all.",
+        description="Run PROGRAM for real on a virtual GPU, past each fault, and report them all."
+        " Weights that it saved earlier are not replaced; its other writes happen.",
         epilog="Exit status: 0 clean, 1 errors found, 2 usage or our own failure,"
         " 3 the program did not finish.",
         allow_abbrev=False,
     )
     add_run_arguments(parser)
     parser.add_argument("--real", action="store_true", help="use the machine's own GPUs")
-    parser.add_argument("--format", choices=["full", "concise", "json"], default="full")
+    parser.add_argument("--format", choices=["full", "concise", *_DOCUMENTS], default="full")
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stderr")
+    parser.add_argument("--baseline", metavar="FILE", help="hide the findings that it lists")
+    parser.add_argument(
+        "--write-baseline", action="store_true", help="add this run's findings to the baseline"
+    )
+    parser.add_argument("--exit-zero", action="store_true", help="exit with 0 in place of 1")
+    add_color_argument(parser)
     add_program_arguments(parser)
     parser.set_defaults(command=check)
 
 
 def check(options: argparse.Namespace) -> int:
-    program = Program.parse(options.program, options.is_module)
-    output = None if options.output is None else OutputFile(options.output, program.name)
-    text = TextReport(Path.cwd(), options.verbose)
-    if options.real:
-        require_real_gpu()
+    if options.real and options.virtual_gpus is not None:
+        raise UsageError("give --virtual-gpus or --real, not both")
+    with closing(Terminal(options.color)) as terminal:
+        command = _Check(options, terminal)
+        return oversee(command.ledger, command.run, command.conclude)
 
-    with closing(Terminal()) as terminal:
-        report = checked_run(program, options)
-        summary = list(text.summary(report, program.name))
-        lines = [*_findings(report, text, options.format), *summary]
-        if output is not None:
+
+class _Check:
+    """Whatever can be refused is refused on construction, before the program runs."""
+
+    def __init__(self, options: argparse.Namespace, terminal: Terminal) -> None:
+        self._options, self._terminal = options, terminal
+        self._program = program = Program.parse(options.program, options.is_module)
+        self._output = None if options.output is None else OutputFile(options.output, program.name)
+        self._text, self._root = TextReport(Path.cwd(), options.verbose), repository_of(Path.cwd())
+        config = configuration(program, options)
+        baseline = self._open_baseline(config.baseline)
+        self._baseline_to_write = baseline if options.write_baseline else None
+        suppressions = Suppressions(config, None if options.write_baseline else baseline)
+        is_live = terminal.is_interactive and (self._output or options.format not in _DOCUMENTS)
+        self.ledger = Ledger(self._announce if is_live else None, suppressions.screen)
+
+    def _open_baseline(self, configured: Path | None) -> Baseline | None:
+        options = self._options
+        path = configured if options.baseline is None else Path(options.baseline)
+        if path is None:
+            if options.write_baseline:
+                raise UsageError("--write-baseline needs --baseline FILE, or `baseline` configured")
+            return None
+        if options.output is not None and Path(options.output).resolve() == path.resolve():
+            raise UsageError(f"--output {options.output} would overwrite the baseline")
+        with as_usage_errors():
+            baseline = Baseline(path, missing_ok=options.write_baseline)
+        if options.write_baseline:
+            OutputFile(str(path), self._program.name)
+        return baseline
+
+    def _announce(self, finding: Finding) -> None:
+        self._terminal.show(self._text.concise(finding))
+
+    def run(self) -> int:
+        if self._options.real:
+            require_real_gpu()
+        report = checked_run(
+            self._program, self._options, self.ledger, stuck=lambda _: self.conclude(1)
+        )
+        return 0 if report.finished else 1
+
+    def conclude(self, status: int) -> int:
+        options, report = self._options, self.ledger.report
+        discard_shared_scratch()
+        report.finished = status == 0
+        summary = list(self._text.summary(report, self._program.name))
+        try:
+            summary += self._write_baseline(report) or self._next_steps(report)
+        finally:
+            self._deliver(report, summary)
+        if report.failures:
+            return USAGE_ERROR
+        if not report.finished:
+            return DID_NOT_FINISH
+        is_excused = options.exit_zero or options.write_baseline
+        return ERRORS_FOUND if report.errors and not is_excused else 0
+
+    def _write_baseline(self, report: Report) -> list[Line]:
+        if (baseline := self._baseline_to_write) is None:
+            return []
+        with as_usage_errors():
+            added = baseline.accept([*report.findings, *self.ledger.overflow])
+        return [
+            remark("baseline", f"{count(added, 'finding', 'findings')} added to {baseline.name}")
+        ]
+
+    def _next_steps(self, report: Report) -> list[Line]:
+        options, program = self._options, self._program
+        words = []
+        for flag in ("virtual_gpus", "steps", "timeout"):
+            if (value := getattr(options, flag)) is not None:
+                words += [f"--{flag.replace('_', '-')}", f"{value:.10g}"]
+        words += [*["-m"] * options.is_module, program.name, *program.args]
+        return list(
+            self._text.next_steps(report, None if program.name == "-" else shlex.join(words))
+        )
+
+    def _deliver(self, report: Report, summary: list[Line]) -> None:
+        form, terminal = self._options.format, self._terminal
+        lines = [*self._text.findings(report, concise=form == "concise"), *summary]
+        document = _DOCUMENTS[form](report, self._root) if form in _DOCUMENTS else None
+        if self._output is not None:
             try:
-                output.write(as_json(report) if options.format == "json" else plain(lines))
+                self._output.write(plain(lines) if document is None else document)
             except UsageError:
                 terminal.show(lines)
                 raise
             terminal.show(summary)
-        elif options.format == "json":
-            terminal.show_text(as_json(report))
-        else:
+        elif document is None:
             terminal.show(lines)
-    if report.failures:
-        return USAGE_ERROR
-    return DID_NOT_FINISH if not report.finished else ERRORS_FOUND if report.errors else 0
-
-
-def _findings(report: Report, text: TextReport, form: str) -> Iterator[Line]:
-    for finding in report.findings:
-        yield from text.concise(finding) if form == "concise" else (*text.full(finding), [])
+        elif form == "github":
+            # A command counts only at the start of a line, where a progress bar may not end.
+            terminal.show_text(f"\n{document}")
+            terminal.show(summary)
+        else:
+            terminal.show_text(document)

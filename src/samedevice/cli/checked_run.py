@@ -12,12 +12,12 @@ from pathlib import Path
 
 from samedevice.cli.deadline import Deadline
 from samedevice.cli.launcher import Program
-from samedevice.cli.usage import UsageError, gpu_count, seconds, step_count
+from samedevice.cli.usage import as_usage_errors, gpu_count, seconds, step_count
 from samedevice.findings.ledger import Ledger
-from samedevice.findings.records import Finding, Report
-from samedevice.report.baseline import Baseline
-from samedevice.report.config import Config, ConfigError
+from samedevice.findings.records import Report
+from samedevice.report.config import Config
 from samedevice.report.suppression import Suppressions
+from samedevice.runtime.ranks import await_ranks, shared_folder
 
 DID_NOT_FINISH = 3
 
@@ -35,26 +35,37 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def configuration(program: Program, options: argparse.Namespace) -> Config:
     """The nearest `[tool.samedevice]`, under the flags that were given."""
     here = Path.cwd()
-    try:
+    with as_usage_errors():
         config = Config.nearest(here / program.first_path, here)
-    except ConfigError as error:
-        raise UsageError(str(error)) from None
     flags = {name: getattr(options, name, None) for name in ("virtual_gpus", "steps", "timeout")}
     return replace(config, **{name: value for name, value in flags.items() if value is not None})
+
+
+def _shared_scratch() -> Path | None:
+    """What one rank of `torchrun` saves, another must read back."""
+    if (folder := shared_folder()) is None:
+        return None
+    (folder / "scratch").mkdir(parents=True, exist_ok=True)
+    return folder / "scratch"
+
+
+def discard_shared_scratch() -> None:
+    """For when every rank has ended."""
+    if folder := _shared_scratch():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def checked_run(
     program: Program,
     options: argparse.Namespace,
+    ledger: Ledger | None = None,
     *,
-    baseline: Baseline | None = None,
-    announce: Callable[[Finding], None] | None = None,
     stuck: Callable[[Report], int] | None = None,
 ) -> Report:
     """Run `program` in this process, past its faults.
 
     Args:
-        announce: Is told of each new finding.
+        ledger: Takes the findings. By default one that hides what the project ignores.
         stuck: Is given the report, in another thread, if the program cannot be stopped at its
             timeout. The process then ends with the status that it returns.
     """
@@ -66,9 +77,9 @@ def checked_run(
     from samedevice.runtime.scratch import Scratch
 
     gpus = None if getattr(options, "real", False) else config.virtual_gpus or 1
-    ledger = Ledger(announce, Suppressions(config, baseline).screen)
-    report, process = ledger.report, os.getpid()
-    scratch = Scratch.at(Path(tempfile.mkdtemp(prefix="samedevice-")))
+    ledger = ledger or Ledger(screen=Suppressions(config).screen)
+    report, process, shared = ledger.report, os.getpid(), _shared_scratch()
+    scratch = Scratch.at(shared or Path(tempfile.mkdtemp(prefix="samedevice-")))
     witness = scratch.folder / "cut"
 
     def conclude() -> None:
@@ -79,7 +90,8 @@ def checked_run(
         if deadline.has_passed:
             cuts.append(f"the program was stopped after {config.timeout:g} s")
         report.cut, report.redirected = "; ".join(cuts) or None, scratch.spared()
-        shutil.rmtree(scratch.folder, ignore_errors=True)
+        if shared is None:
+            shutil.rmtree(scratch.folder, ignore_errors=True)
 
     def give_up() -> None:
         status = DID_NOT_FINISH
@@ -89,7 +101,7 @@ def checked_run(
         finally:
             os._exit(status)
 
-    deadline, status = Deadline(config.timeout, give_up), None
+    deadline, status = Deadline(config.timeout, give_up), 1
     try:
         with repairing(gpus, ledger), ExitStack() as scopes:
             scopes.enter_context(here_and_in_children(functools.partial(protected_saves, scratch)))
@@ -98,6 +110,7 @@ def checked_run(
                 scopes.enter_context(here_and_in_children(cut))
             with deadline.enforced():
                 status = program.run()
+            status = await_ranks(status)
     finally:
         if os.getpid() == process:
             conclude()

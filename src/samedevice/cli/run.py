@@ -7,10 +7,17 @@ from pathlib import Path
 
 from samedevice.cli.launcher import Program
 from samedevice.cli.streams import Terminal
-from samedevice.cli.usage import USAGE_ERROR, add_program_arguments, gpu_count, require_real_gpu
+from samedevice.cli.usage import (
+    USAGE_ERROR,
+    add_color_argument,
+    add_program_arguments,
+    gpu_count,
+    require_real_gpu,
+)
 from samedevice.findings.ledger import Ledger
-from samedevice.findings.records import Finding
+from samedevice.findings.records import Finding, Report
 from samedevice.report.text import TextReport
+from samedevice.runtime.ranks import await_ranks, oversee
 
 INEXACT = 1
 
@@ -30,6 +37,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--adopt", action="store_true", help="register hidden layers when their model moves"
     )
+    add_color_argument(parser)
     add_program_arguments(parser)
     parser.set_defaults(command=run)
 
@@ -37,21 +45,28 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run(options: argparse.Namespace) -> int:
     program = Program.parse(options.program, options.is_module)
     text = TextReport(Path.cwd(), options.verbose)
-    if options.virtual_gpus is None:
-        require_real_gpu()
-    from samedevice.runtime.blocks import repairing
 
-    with closing(Terminal()) as terminal:
+    def announce(finding: Finding) -> None:
+        terminal.show([*text.full(finding), *text.outcome(finding), []])
 
-        def announce(finding: Finding) -> None:
-            terminal.show([*text.full(finding), *text.outcome(finding), []])
+    def run_program() -> int:
+        if options.virtual_gpus is None:
+            require_real_gpu()
+        from samedevice.runtime.blocks import repairing
 
-        ledger, gpus = Ledger(announce), options.virtual_gpus
-        with repairing(gpus, ledger, follow_results=False, adopts=options.adopt) as report:
-            status = program.run()
+        with repairing(options.virtual_gpus, ledger, follow_results=False, adopts=options.adopt):
+            return await_ranks(program.run())
+
+    def conclude(status: int) -> int:
         if not terminal.is_ours:
             return status
+        report = ledger.report
         report.finished = status == 0
         if report.findings or report.failures:
             terminal.show([*text.caveats(report), *text.summary(report, program.name)])
-    return status or (USAGE_ERROR if report.failures else INEXACT if report.inexact else 0)
+        is_inexact = report.inexact or Report(ledger.overflow).inexact
+        return status or (USAGE_ERROR if report.failures else INEXACT if is_inexact else 0)
+
+    ledger = Ledger(announce)
+    with closing(Terminal(options.color)) as terminal:
+        return oversee(ledger, run_program, conclude)

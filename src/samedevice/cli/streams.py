@@ -13,8 +13,8 @@ from samedevice.report.text import write
 class Terminal:
     """Our own handle on standard error."""
 
-    def __init__(self) -> None:
-        self._process = os.getpid()
+    def __init__(self, colour: str = "auto") -> None:
+        self._process, self._colour = os.getpid(), colour
         encoding = sys.stderr.encoding
         self._stream = os.fdopen(os.dup(2), "w", encoding=encoding, errors="backslashreplace")
 
@@ -23,8 +23,12 @@ class Terminal:
         """False in a child of `os.fork`, which runs on into our code when the program ends."""
         return os.getpid() == self._process
 
+    @property
+    def is_interactive(self) -> bool:
+        return self._stream.isatty()
+
     def show(self, lines: Iterable[Line]) -> None:
-        write(lines, self._stream)
+        write(lines, self._stream, self._colour)
 
     def show_text(self, text: str) -> None:
         self._stream.write(text)

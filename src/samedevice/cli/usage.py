@@ -1,11 +1,12 @@
 """What the commands share: their arguments, and their ways of refusing them."""
 
 import argparse
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from samedevice.report.config import valid_gpu_count, valid_steps, valid_timeout
+from samedevice.report.config import ConfigError, valid_gpu_count, valid_steps, valid_timeout
+from samedevice.report.excerpt import printable
 
 T = TypeVar("T")
 
@@ -14,6 +15,9 @@ USAGE_ERROR = 2
 
 class UsageError(Exception):
     """Shown as one line, with exit status 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def _flag(parse: Callable[[str], object], validate: Callable[[object], T]) -> Callable[[str], T]:
@@ -34,6 +38,18 @@ def _flag(parse: Callable[[str], object], validate: Callable[[object], T]) -> Ca
 gpu_count = _flag(int, valid_gpu_count)
 step_count = _flag(int, valid_steps)
 seconds = _flag(float, valid_timeout)
+
+
+@contextmanager
+def as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise UsageError(str(error)) from None
+
+
+def add_color_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto")
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
