@@ -25,6 +25,7 @@ from oracle.samples import (
     usual_dtype,
     variants,
 )
+from oracle.waits import waiting_calls, waits_table
 
 TABLES = Path(__file__).parents[2] / "src" / "samedevice" / "rules"
 
@@ -251,6 +252,7 @@ GENERATORS = {
     "placement": lambda: {"operators": placement_table(observed(placements)["placement"])},
     "dtypes": lambda: dtype_tables(observed(kernel_gaps)),
     "autocast": lambda: {"policies": autocast_table()},
+    "waits": lambda: {"functions": waits_table(observed(waiting_calls)["waits"])},
 }
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ USER_BACKWARDS = [
     for name in ("apply", "apply_boxed")
     if hasattr(torch.autograd.function.BackwardCFunction, name)
 ]
+RUN_ENGINE = Seam(torch.autograd, "_engine_run_backward")
 NEXT_BATCH = Seam(_BaseDataLoaderIter, "__next__")
 NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")  # type: ignore[attr-defined]
 GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")

@@ -1,6 +1,6 @@
 """A tensor's storage, which is where we keep what we know about it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -72,12 +72,23 @@ def legacy_type_names() -> list[str]:
     return sorted(kind.__name__ for kind in torch._tensor_classes if kind.__module__ == "torch")
 
 
-def saved_loss_operands(outputs: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The input and target of each loss in the graph that backward has not yet passed."""
-    pending, seen = [output.grad_fn for output in outputs], set()
+def _graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
+    pending, seen = [getattr(output, "grad_fn", None) for output in outputs], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += (parent for parent, _ in node.next_functions)
-            with suppress(AttributeError, RuntimeError):  # no loss, or freed already
-                yield node._saved_self, node._saved_target  # type: ignore[attr-defined]
+            yield node
+
+
+def graph_leaves(outputs: Iterable[Any]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from `outputs` fills."""
+    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return [node.variable for node in _graph_nodes(outputs) if type(node) is accumulator]
+
+
+def saved_loss_operands(outputs: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The input and target of each loss in the graph that backward has not yet passed."""
+    for node in _graph_nodes(outputs):
+        with suppress(AttributeError, RuntimeError):  # no loss, or freed already
+            yield node._saved_self, node._saved_target

@@ -64,7 +64,7 @@ class Healer(Handler):
 
     def screen(self, call: Call) -> Any:
         fault = None
-        with self._analysing():
+        with self.analysing():
             fault = mixed_devices(call, call.tensors) or mixed_dtypes(call, call.tensors)
         if fault is None:
             return call.run()
@@ -81,13 +81,13 @@ class Healer(Handler):
     def moving(self, model: nn.Module) -> None:
         if self.adopts:
             findings = []
-            with self._analysing():
+            with self.analysing():
                 findings = adopt_and_explain(model, self.watch.registry)
             self._record(findings)
 
     def stepping(self, optimizer: Optimizer) -> None:
         fault = None
-        with self._analysing():
+        with self.analysing():
             self._training.stepping(optimizer)
             # State gets left behind only by a move, or by loading a new one.
             version = (self.watch.registry.move_count, id(optimizer.state))
@@ -103,17 +103,21 @@ class Healer(Handler):
         if isinstance(self.sink, Relay):
             self.sink.collect()
 
+    def found(self, finding: Finding) -> None:
+        self.sink.add(finding)
+
     def unchecked(self, what: str) -> None:
         self.sink.add_unchecked(what)
 
     def conclude(self) -> None:
         findings = []
-        with self._analysing():
+        with self.analysing():
             findings = self._training.conclude()
+            findings += self.watch.device.conclude()
         self._record(findings)
 
     @contextmanager
-    def _analysing(self) -> Iterator[None]:
+    def analysing(self) -> Iterator[None]:
         """A bug in our own analysis is reported as ours, and never reaches the program."""
         try:
             with self.watch.handled_by(Handler()):
@@ -124,7 +128,7 @@ class Healer(Handler):
     def _faults_to_heal(self, call: Call, error: Exception) -> list[Fault]:
         faults, intent = [], Intent.NONE
         if self._thread.depth < _MOST_FAULTS_IN_A_CALL:
-            with self._analysing():
+            with self.analysing():
                 faults = list(triage(call, error, self.watch.registry))
                 intent = intent_behind(faults[0], error) if faults else Intent.NONE
         if intent is Intent.NONE:
@@ -139,7 +143,7 @@ class Healer(Handler):
 
     def _findings(self, fault: Fault, error: Exception | None = None) -> list[Finding]:
         raised = None if error is None else f"{type(error).__name__}: {error}".strip()
-        with self._analysing():
+        with self.analysing():
             return [replace(finding, error=raised) for finding in self._diagnoser.findings(fault)]
         return []
 

@@ -64,9 +64,6 @@ class _Facade:
         self.set_device(device)
         return previous
 
-    def synchronize(self, device: Any = None) -> None:
-        self._machine.named_gpu(device)
-
     def properties(self, device: Any = None) -> Properties:
         if isinstance(device, int) and not 0 <= device < self._machine.count:
             raise AssertionError("Invalid device id")
@@ -79,7 +76,6 @@ def simulate_facade(machine: Machine) -> None:
     shared: dict[str, Any] = {
         "is_available": facade.is_available,
         "device_count": lambda: machine.count,
-        "synchronize": facade.synchronize,
         **dict.fromkeys(_WITHOUT_EFFECT.split(), _nothing),
     }
     cuda: dict[str, Any] = {

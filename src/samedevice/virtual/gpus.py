@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samedevice.compat import modes
 from samedevice.compat.tensors import holder_of, unwatched
+from samedevice.findings.records import Finding
 from samedevice.virtual.attributes import Attributes
 from samedevice.virtual.backends import simulate_backends
 from samedevice.virtual.compilers import simulate_compilers
@@ -15,6 +16,7 @@ from samedevice.virtual.facade import simulate_facade
 from samedevice.virtual.factories import Factories, set_storage
 from samedevice.virtual.generators import generator_on_any_device, simulate_generators
 from samedevice.virtual.machine import Machine
+from samedevice.virtual.races.tracker import Tracker
 from samedevice.virtual.replicas import simulate_replicas
 from samedevice.virtual.storages import simulate_storages
 from samedevice.virtual.streams import simulate_streams
@@ -29,7 +31,6 @@ from samedevice.watch.mode import Watch
 
 _SIMULATIONS = (
     simulate_facade,
-    simulate_streams,
     simulate_generators,
     simulate_storages,
     simulate_backends,
@@ -63,6 +64,9 @@ class VirtualGpus:
         watch.patches.on_undo(self._retire)
         for simulate in _SIMULATIONS:
             simulate(machine)
+        streams = simulate_streams(machine)
+        self._races = Tracker(machine, streams.detector, streams.current_lane)
+        self._detector = streams.detector
 
     def _retire(self) -> None:
         for gpu in self.machine.gpus:
@@ -75,7 +79,7 @@ class VirtualGpus:
     def runner_for(self, func: Any) -> Runner | None:
         if is_metadata(func):
             return None
-        return self._runners.get(func) or self._compute.runner_for(func)
+        return self._races.around(func, self._runners.get(func) or self._compute.runner_for(func))
 
     def place_of(self, device: torch.device) -> Place:
         return self.machine.gpus[device.index] if device.type == "cuda" else HOST
@@ -99,6 +103,9 @@ class VirtualGpus:
         placed = before.placed.step("repair")
         tag(holder_of(tensor), History(place, placed, before.dtype, before.typed))
         return True
+
+    def conclude(self) -> list[Finding]:
+        return self._detector.conclude()
 
     def permit_fork(self) -> bool:
         self.machine.permit_fork()

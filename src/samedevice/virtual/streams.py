@@ -1,7 +1,9 @@
-"""Streams and events. All work runs at once, in the order of the calls."""
+"""Streams and events. All work runs at once; the race detector learns what was ordered."""
 
 import threading
 import time
+from collections import Counter
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,37 +11,64 @@ from torch import Tensor
 
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, NotSimulatedError
+from samedevice.virtual.races.detector import Detector
+from samedevice.virtual.races.records import Lane, Mark
+from samedevice.watch import history
+
+_POOL_SIZE = 32
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
         self.streams: dict[int, Stream] = {}
+        self.lanes: dict[int, Lane] = {}
 
 
 class Streams:
-    """The default and current stream of each virtual GPU."""
+    """The streams of each virtual GPU, and which of them is current."""
 
     active: "ClassVar[Streams | None]" = None
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._defaults: dict[int, Stream] = {}
+        self.detector = Detector(machine)
+        self._handed_out: Counter[tuple[int, int]] = Counter()
+        self._side_lanes: set[Lane] = set()
         self._current = _Current()
 
     def default(self, device: Any = None) -> "Stream":
-        gpu = self.machine.named_gpu(device)
-        if gpu.index not in self._defaults:
-            self._defaults[gpu.index] = object.__new__(Stream).open(self, gpu.device, 0)
-        return self._defaults[gpu.index]
+        return object.__new__(Stream).open(self, Lane(self.machine.named_gpu(device).index))
 
     def current(self, device: Any = None) -> "Stream":
         index = self.machine.named_gpu(device).index
         return self._current.streams.get(index) or self.default(index)
 
+    def current_lane(self, gpu: int) -> Lane:
+        return self._current.lanes.get(gpu) or Lane(gpu)
+
     def set_current(self, stream: "Stream | None") -> None:
         if stream is not None:
-            self.machine.thread.device = stream.device.index
-            self._current.streams[stream.device.index] = stream
+            gpu = self.machine.thread.device = stream.lane.gpu
+            self._current.streams[gpu] = stream
+            self._current.lanes[gpu] = replace(stream.lane, entered=_this_line())
+
+    def from_pool(self, device: Any, priority: int) -> Lane:
+        """CUDA hands out the same few streams in turn."""
+        gpu = self.machine.named_gpu(device).index
+        self._handed_out[gpu, priority] += 1
+        lane = Lane(gpu, (priority, self._handed_out[gpu, priority] % _POOL_SIZE), _this_line())
+        self._side_lanes.add(lane)
+        self.detector.start_side_streams()
+        return lane
+
+    def synchronize(self, device: Any = None) -> None:
+        gpu = self.machine.named_gpu(device).index
+        for lane in (*(lane for lane in [*self._side_lanes] if lane.gpu == gpu), Lane(gpu)):
+            self.detector.wait(None, self.detector.record(lane))
+
+
+def _this_line() -> history.Event:
+    return history.Event(history.Kind.DERIVED, "stream")
 
 
 class Stream:
@@ -49,16 +78,20 @@ class Stream:
         streams = Streams.active
         if streams is None:  # a module that was imported meanwhile kept this class
             return cls.real(device, priority, **options)
-        streams.machine.watch.handler.unchecked("the order of work between CUDA streams")
-        return (
-            super().__new__(cls).open(streams, streams.machine.named_gpu(device).device, priority)
-        )
+        return super().__new__(cls).open(streams, streams.from_pool(device, priority))
 
-    def open(self, streams: Streams, device: torch.device, priority: int) -> "Stream":
-        self._streams = streams
+    def open(self, streams: Streams, lane: Lane) -> "Stream":
+        self._detector, self.lane = streams.detector, lane
         self._outer: list[Any] = []
-        self.device, self.device_index, self.priority = device, device.index, priority
+        self.device, self.device_index = torch.device("cuda", lane.gpu), lane.gpu
+        self.priority = lane.slot[0] if lane.slot else 0
         return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and other.lane == self.lane
+
+    def __hash__(self) -> int:
+        return hash(self.lane)
 
     def __enter__(self) -> "Stream":
         self._outer.append(torch.cuda.stream(self))  # type: ignore[arg-type]
@@ -81,15 +114,16 @@ class Stream:
         return event
 
     def wait_event(self, event: "Event") -> None:
-        """Nothing is ever pending."""
+        event.wait(self)
 
     def wait_stream(self, stream: "Stream") -> None:
-        """Nothing is ever pending."""
+        self._detector.wait(self.lane, self._detector.record(stream.lane))
 
     def synchronize(self) -> None:
-        """Nothing is ever pending."""
+        self._detector.wait(None, self._detector.record(self.lane))
 
     def query(self) -> bool:
+        self.synchronize()  # a program that is told "done" may rely on it
         return True
 
     def is_capturing(self) -> bool:
@@ -100,6 +134,7 @@ class Event:
     real: ClassVar[Any] = torch.cuda.Event
     device: torch.device | None = None
     _streams: Streams
+    _mark: Mark | None = None
     _recorded_at: float | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +148,8 @@ class Event:
         self._timed = enable_timing
 
     def record(self, stream: Stream | None = None) -> None:
-        self.device = (stream or self._streams.current()).device
+        stream = stream or self._streams.current()
+        self.device, self._mark = stream.device, self._streams.detector.record(stream.lane)
         self._recorded_at = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
@@ -125,12 +161,15 @@ class Event:
         return (end_event._recorded_at - self._recorded_at) * 1000
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Nothing is ever pending."""
+        if self._mark is not None:  # an event that was never recorded is complete
+            self._streams.detector.wait((stream or self._streams.current()).lane, self._mark)
 
     def synchronize(self) -> None:
-        """Nothing is ever pending."""
+        if self._mark is not None:
+            self._streams.detector.wait(None, self._mark)
 
     def query(self) -> bool:
+        self.synchronize()
         return True
 
 
@@ -155,15 +194,15 @@ def _for_any_device(real: type, virtual: Any) -> type:
     return StandIn(real.__name__, (real,), {"__module__": "torch"})
 
 
-def _record_stream(tensor: Tensor, stream: Stream) -> None:
-    if not tensor.is_cuda:
-        raise NotImplementedError(
-            messages.NO_BACKEND.format(operator="record_stream", backend="CPU")
-        )
-
-
-def simulate_streams(machine: Machine) -> None:
+def simulate_streams(machine: Machine) -> Streams:
     patches, streams = machine.watch.patches, Streams(machine)
+
+    def record_stream(tensor: Tensor, s: Stream) -> None:
+        if not tensor.is_cuda:
+            refusal = messages.NO_BACKEND.format(operator="record_stream", backend="CPU")
+            raise NotImplementedError(refusal)
+        streams.detector.keep_for(tensor, s.lane)
+
     patches.set(Streams, "active", streams)
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
@@ -173,5 +212,7 @@ def simulate_streams(machine: Machine) -> None:
     for owner in (torch.cuda, torch.accelerator):
         patches.replace(owner, "current_stream", streams.current)
         patches.replace(owner, "set_stream", streams.set_current)
+        patches.replace(owner, "synchronize", streams.synchronize)
     # torch's argument parser refuses our streams before any mode sees the call.
-    patches.replace(Tensor, "record_stream", _record_stream)
+    patches.replace(Tensor, "record_stream", record_stream)
+    return streams

@@ -18,16 +18,17 @@ from samedevice.watch.history import (
     Place,
     dtype_event,
     inherited,
+    next_serial,
 )
 
 
 class Block:
     """Counts a storage's bytes against its GPU for as long as the storage lives."""
 
-    __slots__ = ("gpu", "size")
+    __slots__ = ("gpu", "serial", "size")
 
     def __init__(self, gpu: Gpu, size: int) -> None:
-        self.gpu, self.size = gpu, size
+        self.gpu, self.size, self.serial = gpu, size, next_serial()
         gpu.allocations += 1
         gpu.allocated += size
         if gpu.allocated > gpu.peak:

@@ -189,10 +189,13 @@ class Watch(TorchFunctionMode):
 
         self.patches.wrap(threading.Thread, "start", start)
 
+    def choose_runners_again(self) -> None:
+        self._runners.clear()
+
     def close(self) -> None:
         """Undo every patch. In threads that live on, the mode does nothing from now on."""
         self.patches.undo()
-        self._runners.clear()
+        self.choose_runners_again()
 
 
 def run_directly(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samedevice.compat.modes import FACTORIES
 from samedevice.compat.tensors import holder_of
+from samedevice.findings.records import Finding
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
 from samedevice.watch.constructors import FROM_MEMORY, SET_STORAGE, legacy_construct
 from samedevice.watch.history import (
@@ -68,6 +69,9 @@ class RealDevices:
 
     def settle(self, tensor: Tensor, device: torch.device) -> bool:
         return False  # views and NumPy arrays would keep the old memory, and lose every write
+
+    def conclude(self) -> list[Finding]:
+        return []  # real streams are not followed
 
     def permit_fork(self) -> bool:
         return False

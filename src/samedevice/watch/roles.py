@@ -1,11 +1,13 @@
 """The two parties that the watch stands between: a device, and a handler of what it refuses."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samedevice.findings.records import Finding
 from samedevice.watch.calls import Call, Runner
 from samedevice.watch.history import History, Place
 
@@ -34,6 +36,9 @@ class Device(Protocol):
     def permit_fork(self) -> bool:
         """Let this forked process use the GPU, if that can be done."""
 
+    def conclude(self) -> list[Finding]:
+        """What could not be judged before the end."""
+
 
 class Handler:
     """Decides what becomes of a fault. This one lets everything take its course."""
@@ -54,6 +59,13 @@ class Handler:
 
     def batch_ended(self) -> None:
         """A DataLoader has delivered a batch, or failed to."""
+
+    def found(self, finding: Finding) -> None:
+        """The device has seen a fault that raises nothing, and that no repair can undo."""
+
+    def analysing(self) -> AbstractContextManager[None]:
+        """Surrounds work of our own, in which a bug must not reach the program."""
+        return nullcontext()
 
     def unchecked(self, what: str) -> None:
         """The program did something that we cannot judge."""

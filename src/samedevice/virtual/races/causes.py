@@ -1,0 +1,141 @@
+"""Words a race: both accesses, and the call that is missing between them."""
+
+from dataclasses import replace
+
+from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.diagnose import finding_of
+from samedevice.diagnosis.lines import own_line
+from samedevice.diagnosis.wording import brief
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.location import Location
+from samedevice.findings.records import Finding, Help, Label
+from samedevice.virtual.races.records import Lane, Use, Wait
+from samedevice.watch.history import Event, Kind
+from samedevice.watch.stack import locations
+
+_NOWHERE = Location("<unknown>", 1, 1, 1, 1)
+
+
+def race(earlier: Use, later: Use, wait: Wait | None) -> Finding:
+    """`wait` is the last one that the stream of the later use was given, or the host."""
+    assert earlier.lane is not None
+    if wait is not None and wait.line.serial < earlier.line.serial:
+        wait = None
+    other = _stream(earlier.lane)
+    if later.lane is not None:
+        cause = _between_streams(earlier, later, wait)
+    elif earlier.writes:
+        cause = Cause(
+            Rule.READ_BEFORE_DOWNLOAD,
+            _line(earlier.line, later),
+            f"this only queues the copy, on {other}",
+            Help(f"drop `non_blocking`, or call `{_host_wait(earlier.lane)}` before the use"),
+            headline=f"{later.line.operation} uses a download that may not have arrived",
+        )
+    else:
+        cause = _buffer_reused(earlier, later, f"{later.line.operation} refills")
+    return _finding(replace(cause, notes=_futile(wait, earlier.lane)), later, earlier)
+
+
+def _between_streams(earlier: Use, later: Use, wait: Wait | None) -> Cause:
+    assert earlier.lane is not None and later.lane is not None
+    mine, other = _stream(later.lane), _stream(earlier.lane)
+    call = f"{_code(later.lane)}.wait_stream({_code(earlier.lane, beside=later.lane)})"
+    advice = f"call `{call}` between the two"
+    if wait is not None and wait.mark.lane == earlier.lane:
+        origin, text = wait.mark.recorded, "the event is recorded before the work is queued"
+        advice = "record it after that work"
+    elif later.lane.slot is not None and later.lane.entered is not None:
+        origin, text = later.lane.entered, f"work starts here without a wait for {other}"
+    else:
+        origin, text = earlier.line, f"queued on {other}, for which {mine} does not wait"
+    action = f"{later.line.operation} {_verb(later)}s a tensor on {mine}"
+    headline = f"{action}, while {other} may still {_verb(earlier)} it"
+    return Cause(Rule.STREAM_RACE, _line(origin, later), text, Help(advice), headline=headline)
+
+
+def refilled_through_numpy(earlier: Use, later: Use) -> Finding:
+    return _finding(_buffer_reused(earlier, later, "a NumPy array has refilled"), later, earlier)
+
+
+def _buffer_reused(upload: Use, later: Use, action: str) -> Cause:
+    assert upload.lane is not None
+    return Cause(
+        Rule.PINNED_BUFFER_REUSED,
+        _line(upload.line, later),
+        f"this only queues the copy, on {_stream(upload.lane)}, which reads the buffer later",
+        Help(
+            "pin a new tensor each time, or record an event after the upload and call its"
+            " `synchronize()` before the refill"
+        ),
+        headline=f"{action} a pinned buffer whose upload may be pending",
+    )
+
+
+def freed_while_in_use(use: Use, allocation: Use) -> Finding:
+    assert use.lane is not None and allocation.lane is not None
+    home, user = _stream(allocation.lane), _stream(use.lane)
+    cause = Cause(
+        Rule.FREED_WHILE_IN_USE,
+        _line(use.made or allocation.line, use),
+        f"made on {home}, which gets the memory back as soon as the tensor is dropped",
+        Help(f"call `.record_stream({_code(use.lane)})` on the tensor before it is dropped"),
+        headline=f"a tensor is freed while {use.line.operation} may still use it on {user}",
+    )
+    finding = _finding(cause, use, None)
+    if (reuse := _line(allocation.line, use)) == finding.origin:
+        finding.origin_label = "its next tensor may get the same memory"
+    elif reuse is not None:
+        finding.related = (Label(reuse, "may be given the same memory"),)
+    return finding
+
+
+def _finding(cause: Cause, use: Use, earlier: Use | None) -> Finding:
+    stack = locations(use.line.stack) or [_NOWHERE]
+    finding = finding_of(cause, stack, (Label(stack[0], _access(use)),))
+    finding.helps = finding.helps[-1:]  # `run` cannot heal it, in whichever package it is
+    if earlier is not None and (line := _line(earlier.line, use)):
+        is_exact = earlier.line.kind is not Kind.FIRST_SEEN
+        text = _access(earlier) if is_exact else "this, or work on its result, may still be queued"
+        if line == finding.origin:
+            finding.origin_label = text
+        else:
+            finding.related = (Label(line, text),)
+    return finding
+
+
+def _futile(wait: Wait | None, lane: Lane) -> tuple[str, ...]:
+    if wait is None or not (line := own_line(wait.line)):
+        return ()
+    if wait.mark.lane != lane:
+        return (f"the wait at {brief(line)} is for {_stream(wait.mark.lane)}, another stream",)
+    return (f"the wait at {brief(line)} covers only the work queued before its event",)
+
+
+def _line(event: Event, use: Use) -> Location | None:
+    return own_line(event, next(iter(locations(use.line.stack[:1])), None))
+
+
+def _verb(use: Use) -> str:
+    return "write" if use.writes else "read"
+
+
+def _access(use: Use) -> str:
+    return f"{_verb(use)}s it on {_stream(use.lane) if use.lane else 'the host'}"
+
+
+def _stream(lane: Lane) -> str:
+    if lane.slot is None:
+        return f"the default stream of cuda:{lane.gpu}"
+    made = lane.made and own_line(lane.made)
+    return f"the stream from {brief(made)}" if made else f"a side stream of cuda:{lane.gpu}"
+
+
+def _code(lane: Lane, beside: Lane | None = None) -> str:
+    if lane.slot is None:
+        return f"torch.cuda.default_stream({lane.gpu or ''})"
+    return "other" if beside is not None and beside.slot is not None else "stream"
+
+
+def _host_wait(lane: Lane) -> str:
+    return "stream.synchronize()" if lane.slot else f"torch.cuda.synchronize({lane.gpu or ''})"
