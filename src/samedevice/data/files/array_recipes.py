@@ -97,7 +97,8 @@ def fill_array(reading: "Reading", array: np.ndarray[Any, Any], state: Any) -> N
         content = _raw(content)
         expect(len(content) == count * dtype.itemsize, "the length of an array")
     reading.spend(count * dtype.itemsize)
-    array.__setstate__((1, tuple(shape), dtype, bool(fortran_order), content))
+    checked: Any = (1, tuple(shape), dtype, bool(fortran_order), content)
+    array.__setstate__(checked)
 
 
 @builds(*_in_core("numeric._frombuffer"))

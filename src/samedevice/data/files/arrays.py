@@ -69,7 +69,7 @@ def read_safetensors(source: Source, reading: Reading) -> dict[str, Tensor]:
             to_native_order(buffer, dtype, "little")
 
         storage = reading.storage(size, fill, "cpu")
-        tensors[name] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, shape)
+        tensors[name] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage).view(shape)
     return tensors
 
 

@@ -14,7 +14,15 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from samedevice.data.files.recipes import KNOWN, Unfinished, builds, check_keys, expect, know
+from samedevice.data.files.recipes import (
+    BUILDERS,
+    KNOWN,
+    Unfinished,
+    builds,
+    check_keys,
+    expect,
+    know,
+)
 
 if TYPE_CHECKING:
     from samedevice.data.files.reading import Reading
@@ -45,8 +53,8 @@ _built_from(datetime.timedelta, int)
 _built_from(datetime.timezone, datetime.timedelta, str)
 for _class in (datetime.date, datetime.time, datetime.datetime):
     _built_from(_class, bytes, str, datetime.timezone, _NONE)
-for _class in (pathlib.PurePosixPath, pathlib.PureWindowsPath):
-    _built_from(_class, str)
+_built_from(pathlib.PurePosixPath, str)
+_built_from(pathlib.PureWindowsPath, str)
 # A path of another system can only be a pure one here.
 _built_from(pathlib.PosixPath, str, make=pathlib.PurePosixPath if os.name == "nt" else None)
 _built_from(pathlib.WindowsPath, str, make=None if os.name == "nt" else pathlib.PureWindowsPath)
@@ -113,6 +121,8 @@ def _instance(reading: "Reading", cls: Any, base: Any, state: Any) -> Any:
     """How protocols before 2 make an instance."""
     if base is object:
         return reading.new(cls, (), {})
+    if base is str and id(cls) in BUILDERS:
+        return reading.call(cls, (state,))
     expect(reading.trusts(cls) and isinstance(cls, type) and issubclass(cls, base), "an object")
     instance = base.__new__(cls, state)
     if base.__init__ is not object.__init__:

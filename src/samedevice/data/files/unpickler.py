@@ -85,7 +85,7 @@ class _Unpickler(pickle._Unpickler):
     ) -> None:
         super().__init__(source.stream)
         self.source, self.reading, self.storage = source, reading, storage
-        self.read, self.readline = source.stream.read, source.stream.readline
+        self.read, self.readline = source.stream.read, self._whole_line
         self.stack: list[Any] = []
         self.metastack: list[list[Any]] = []
         self.append = self.stack.append
@@ -107,6 +107,12 @@ class _Unpickler(pickle._Unpickler):
             raise LoadError(f"its pickle fails: {problem[:300]}") from error
         expect(len(self.stack) == 1 and not self.metastack, "the end of its pickle")
         return self.stack[0]
+
+    def _whole_line(self) -> bytes:
+        """Half of a name would pass for a class that nobody allowed."""
+        if not (line := self.source.stream.readline()).endswith(b"\n"):
+            raise EOFError
+        return line
 
     def find_class(self, module: str, name: str) -> Any:
         if self.proto < 3:  # under the names of Python 2
