@@ -3,6 +3,7 @@
 import torch
 import torch.nn.parallel._functions
 from torch.optim.optimizer import Optimizer
+from torch.utils.data._utils import collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from samedevice.compat.patches import Seam
@@ -16,6 +17,7 @@ USER_BACKWARDS = [
 ]
 RUN_ENGINE = Seam(torch.autograd, "_engine_run_backward")
 NEXT_BATCH = Seam(_BaseDataLoaderIter, "__next__")
+COLLATE = Seam(collate, "collate")
 NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")  # type: ignore[attr-defined]
 GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")

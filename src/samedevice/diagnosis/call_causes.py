@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from samedevice.diagnosis import loader_causes
+from samedevice.diagnosis import batch_causes, loader_causes
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.hidden_causes import lost_parameter
@@ -198,6 +198,8 @@ CAUSES: dict[Symptom, Callable[[Case], Cause]] = {
     Symptom.OPTIMIZER_STATE: _optimizer_state,
     Symptom.SAMPLE_DEVICES: loader_causes.sample_devices,
     Symptom.SAMPLE_DTYPES: loader_causes.sample_dtypes,
+    Symptom.SAMPLE_MISFIT: batch_causes.misfit,
+    Symptom.SAMPLE_FORM: batch_causes.odd_form,
     Symptom.FORK: loader_causes.forked_worker,
     Symptom.MISSING_GPU: _missing_gpu,
     Symptom.SAVED_ON_MISSING_GPU: _saved_on_missing_gpu,

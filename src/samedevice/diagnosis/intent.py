@@ -5,7 +5,7 @@ import functools
 from enum import Enum, auto
 from types import FrameType
 
-from samedevice.compat.frames import module_calls
+from samedevice.compat.frames import module_calls, running_fetch
 from samedevice.faults.records import Fault, Symptom
 from samedevice.findings.location import Location
 from samedevice.fixes.source import find_node
@@ -14,6 +14,8 @@ from samedevice.watch.stack import is_program, live_frames, locate
 _LONGEST_ATTEMPT = 3  # statements
 # A program may well try these to learn what the machine can do.
 _PROBES = (Symptom.MISSING_GPU, Symptom.SAVED_ON_MISSING_GPU, Symptom.NO_KERNEL)
+# A collate function may try torch's own first.
+_OF_COLLATION = (Symptom.SAMPLE_MISFIT, Symptom.SAMPLE_FORM)
 
 
 class Intent(Enum):
@@ -31,6 +33,8 @@ def intent_behind(fault: Fault, error: Exception) -> Intent:
     is_site = True
     for frame in live_frames():
         if is_program[frame.f_code.co_filename]:
+            if fault.symptom in _OF_COLLATION and running_fetch(inner):
+                break  # a `try` around the loader loses the batch
             handler = _short_attempt(locate((frame.f_code, frame.f_lasti)), kinds)
             # One frame up it may be a `try` around `main()`, whose handler would move nothing.
             if handler is not None and (is_site or _moves(handler)) and not module_calls(inner):
@@ -47,6 +51,8 @@ def _judge(handler: ast.ExceptHandler, symptom: Symptom) -> Intent:
     if any(isinstance(node, ast.Raise) for node in steps):
         return Intent.NONE
     is_specific = handler.type is not None and not _names(handler) & {"Exception", "BaseException"}
+    if symptom in _OF_COLLATION:
+        return Intent.EXPECTED
     if symptom in _PROBES or _moves(handler) or (is_specific and symptom is not Symptom.MISPLACED):
         return Intent.EXPECTED
     recovers = any(isinstance(node, ast.Assign | ast.AugAssign | ast.Return) for node in steps)

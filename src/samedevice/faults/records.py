@@ -28,6 +28,8 @@ class Symptom(Enum):
     OPTIMIZER_STATE = auto()
     SAMPLE_DEVICES = auto()
     SAMPLE_DTYPES = auto()
+    SAMPLE_MISFIT = auto()
+    SAMPLE_FORM = auto()
     FORK = auto()
     MISSING_GPU = auto()
     SAVED_ON_MISSING_GPU = auto()

@@ -1,17 +1,71 @@
 """Faults among the samples that go into one batch."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from samedevice.data.batching import memory
+from samedevice.data.batching.errors import Misfit
+from samedevice.data.batching.joiner import Joiner
 from samedevice.data.stacking import common_dtype, survives_cast
 from samedevice.faults.placement import destination
 from samedevice.faults.records import Fault, Symptom
+from samedevice.objects.walk import walk
 from samedevice.watch.calls import Call
 from samedevice.watch.history import CPU, Kind, history_of
+
+# Faults of devices and dtypes are found as each field is stacked, and are none of the batch's.
+_ABOUT_STACKING = re.compile(r"device|CUDA|can't be cast|Promotion|shared memory|shm|nested|sparse")
+
+
+def refused_by_collation(call: Call, error: Exception) -> Fault | None:
+    samples = call.args[0]
+    if not isinstance(samples, list | tuple) or not samples or _ABOUT_STACKING.search(str(error)):
+        return None
+    if not isinstance(error, RuntimeError | TypeError | ValueError | LookupError):
+        return None
+    if misfit_among(samples):
+        return Fault(Symptom.SAMPLE_MISFIT, call, curable=False)
+    return Fault(Symptom.SAMPLE_FORM, call) if next(odd_forms(samples), None) else None
+
+
+def misfit_among(samples: Sequence[Any]) -> Misfit | None:
+    """Why no collation could stack these samples as they are."""
+    try:
+        Joiner().join(samples, memory.private)
+    except Misfit as misfit:
+        return misfit.with_traceback(None)
+    return None
+
+
+def odd_forms(samples: Sequence[Any]) -> Iterator[tuple[int, str, str]]:
+    """The values that torch's collation cannot take: the sample's position, the path, and why."""
+    first = {node.path: node.value for node in walk(samples[0])}
+    for position, sample in enumerate(samples):
+        for node in walk(sample):
+            if form := _odd_form(node.value, first.get(node.path)):
+                yield position, node.path, form
+
+
+def _odd_form(value: object, first: object) -> str | None:
+    if isinstance(value, numpy.ndarray):
+        if value.dtype.hasobject:
+            return "an array of dtype object"
+        if not value.dtype.isnative:
+            return "an array in the other byte order"
+        if any(stride < 0 for stride in value.strides):
+            return "an array with a negative stride"
+        if any(stride % value.itemsize for stride in value.strides):
+            return "a column of a structured array"
+    if isinstance(first, Tensor) and isinstance(value, numpy.ndarray | numpy.generic | int | float):
+        return f"of type {type(value).__name__} where the first sample has a tensor"
+    return None
 
 
 def mixed_devices(call: Call, samples: Sequence[Tensor]) -> Fault | None:

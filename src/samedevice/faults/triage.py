@@ -19,11 +19,12 @@ from samedevice.faults.layers import refused_by_layer
 from samedevice.faults.optimizers import no_parameters, not_a_leaf
 from samedevice.faults.placement import destination, misplaced
 from samedevice.faults.records import Fault, Symptom
-from samedevice.faults.samples import mixed_devices
+from samedevice.faults.samples import mixed_devices, refused_by_collation
 from samedevice.watch.calls import Call
 from samedevice.watch.constructors import legacy_construct
 from samedevice.watch.generators import set_generator_state
 from samedevice.watch.gradients import hand_to_engine, run_engine
+from samedevice.watch.loaders import collate_by_default
 from samedevice.watch.registry import Registry
 from samedevice.watch.stack import live_frames
 
@@ -47,7 +48,9 @@ _BCE_IN_FLOAT32 = "the loss was taken in float32 from probabilities already roun
 
 
 def triage(call: Call, error: Exception, registry: Registry) -> Iterator[Fault]:
-    if isinstance(error, RuntimeError | TypeError | ValueError | IndexError | AssertionError):
+    if call.func is collate_by_default:
+        yield from filter(None, [refused_by_collation(call, error)])
+    elif isinstance(error, RuntimeError | TypeError | ValueError | IndexError | AssertionError):
         yield from filter(None, _guesses(call, error, registry))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samedevice.data.collation import collate
 from samedevice.faults.optimizers import misplaced_state
 from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
@@ -108,6 +109,10 @@ def _promote_samples(fault: Fault, _: Device) -> Any:
     return fault.call.with_tensors(lambda sample: sample.to(fault.dtype)).run()
 
 
+def _collate_copies(fault: Fault, _: Device) -> Any:
+    return collate(fault.call.args[0])
+
+
 def _move_model(fault: Fault, _: Device) -> Any:
     fault.call.args[0].to(fault.device)
     return fault.call.run()
@@ -150,6 +155,7 @@ CURES = {
     Symptom.OPTIMIZER_STATE: Cure(_move_state, "moved the state to its parameters"),
     Symptom.SAMPLE_DEVICES: Cure(_move_culprits, "moved the odd samples before stacking"),
     Symptom.SAMPLE_DTYPES: Cure(_promote_samples, "stacked in a dtype that holds every value"),
+    Symptom.SAMPLE_FORM: Cure(_collate_copies, "stacked plain copies of the values"),
     Symptom.COLLECTIVE: Cure(communicate_on_copies, "sent a copy on the GPU, and copied it back"),
     Symptom.DDP_MODEL: Cure(_move_wrapped_model, "moved the model to the rank's GPU"),
     Symptom.SHARED_GPU: Cure(_permit_sharing, "let the ranks share the virtual GPU"),

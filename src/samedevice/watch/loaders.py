@@ -1,5 +1,8 @@
 """Watches tensors arrive from DataLoaders and from files."""
 
+import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +14,20 @@ from samedevice.compat.tensors import holder_of
 from samedevice.objects.walk import is_a, walk
 from samedevice.watch.calls import Call
 from samedevice.watch.history import HOST, Event, History, Kind, history_of
-from samedevice.watch.mode import Watch, run_directly
+from samedevice.watch.mode import Watch, offer_again, run_directly
 from samedevice.watch.stack import capture
+
+
+class _Thread(threading.local):
+    is_collating = False
+
+
+def collate_by_default(samples: Any, collate: Callable[[Any], Any]) -> Any:
+    try:
+        return collate(samples)
+    except Exception as error:
+        offer_again(error)  # no fault of the call that raised it, but perhaps of the batch
+        raise
 
 
 def observe_loaders(watch: Watch) -> None:
@@ -31,6 +46,18 @@ def observe_loaders(watch: Watch) -> None:
             return original(*args, **kwargs)
         return watch.handler.screen(Call(original, args, kwargs, run_directly))
 
+    def collate(original: Any, samples: Any, /, **options: Any) -> Any:
+        """torch's function calls itself for each field. We judge the batch as a whole."""
+        if thread.is_collating or not watch.is_on:
+            return original(samples, **options)
+        thread.is_collating = True
+        try:
+            return watch.guard(collate_by_default, samples, partial(original, **options))
+        finally:
+            thread.is_collating = False
+
+    thread = _Thread()
+    watch.patches.wrap(*seams.COLLATE, collate)
     watch.patches.wrap(*seams.NEXT_BATCH, next_batch)
     screened = watch.patches.wrapped(COLLATE_FUNCTIONS[Tensor], stack_samples)
     watch.patches.set_item(COLLATE_FUNCTIONS, Tensor, screened)

@@ -198,5 +198,10 @@ class Watch(TorchFunctionMode):
         self.choose_runners_again()
 
 
+def offer_again(error: Exception) -> None:
+    """Let the handler see an error that it has declined once, as the refusal of an outer call."""
+    setattr(error, _HANDLED, False)
+
+
 def run_directly(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)

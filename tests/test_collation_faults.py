@@ -1,0 +1,71 @@
+"""What `check` says about samples that torch's collation refuses."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset, default_collate
+
+import samedevice
+
+ROW = np.arange(3, dtype=np.float32)
+
+
+def checked(samples, **options):
+    with samedevice.check() as report:
+        try:
+            outcome = list(DataLoader(samples, batch_size=4, **options))
+        except Exception as error:
+            outcome = error
+    assert not report.failures, report.failures[0]
+    return report.findings, outcome
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("odd", "rule", "subject"),
+    [
+        ({"x": ROW[:2], "tags": [1]}, "ragged-samples", "field 'x' of sample 6"),
+        ({"x": ROW, "tags": [1, 2]}, "ragged-samples", "field 'tags' of sample 6"),
+        ({"x": None, "tags": [1]}, "uncollatable-sample", "field 'x' of sample 6"),
+        ({"tags": [1]}, "uncollatable-sample", "sample 6"),
+        (None, "uncollatable-sample", "sample 6"),
+    ],
+)
+def test_a_misfit_is_named_and_not_guessed_at(odd, rule, subject, workers):
+    samples = [odd if index == 6 else {"x": ROW, "tags": [1]} for index in range(8)]
+    [finding], outcome = checked(samples, num_workers=workers)
+    assert (finding.rule, finding.repair) == (rule, None)
+    assert finding.message.startswith(f"cannot collate {subject}:")
+    assert isinstance(outcome, Exception)
+
+
+@pytest.mark.parametrize(
+    ("first", "odd", "form"),
+    [
+        (ROW, ROW[::-1].copy()[::-1], "negative stride"),
+        (ROW, ROW.astype(">f4"), "byte order"),
+        (ROW.astype(object), ROW.astype(object), "dtype object"),
+        (ROW, np.array([(x, 0) for x in ROW], dtype="f4,i1")["f0"], "structured"),
+        (torch.tensor(ROW), ROW, "of type ndarray"),
+    ],
+)
+def test_an_odd_form_is_healed(first, odd, form):
+    [finding], [batch] = checked([{"x": first}, {"x": odd}])
+    assert form in finding.message
+    assert batch["x"].tolist() == [ROW.tolist()] * 2
+
+
+def test_the_sample_is_named_in_the_dataset_behind_a_subset():
+    [finding], _ = checked(Subset([ROW, ROW, None, ROW], [3, 2, 0]))
+    assert "sample 1 (sample 2 of the list)" in finding.message
+
+
+def test_a_collate_function_may_try_the_default_first():
+    def stack_or_keep(samples):
+        try:
+            return default_collate(samples)
+        except Exception:
+            return samples
+
+    findings, [batch] = checked([ROW, ROW[:2]], collate_fn=stack_or_keep)
+    assert (findings, len(batch)) == ([], 2)
