@@ -10,6 +10,7 @@ from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.hidden_causes import lost_parameter
 from samedevice.diagnosis.lines import own_line, return_line
+from samedevice.diagnosis.rank_causes import RANK_CAUSES
 from samedevice.diagnosis.stray_causes import StrayCauses, state_cause
 from samedevice.diagnosis.wording import brief, dtype_name
 from samedevice.faults.records import Symptom
@@ -182,6 +183,7 @@ def _saved_on_missing_gpu(case: Case) -> Cause:
 
 
 CAUSES: dict[Symptom, Callable[[Case], Cause]] = {
+    **RANK_CAUSES,
     Symptom.MISPLACED: _misplaced,
     Symptom.REPLICA_SOURCE: _replica_source,
     Symptom.DTYPE_IN_BACKWARD: _dtype,

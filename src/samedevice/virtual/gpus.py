@@ -10,6 +10,7 @@ from samedevice.compat.tensors import holder_of, unwatched
 from samedevice.findings.records import Finding
 from samedevice.virtual.attributes import Attributes
 from samedevice.virtual.backends import simulate_backends
+from samedevice.virtual.collectives import Nccl, simulate_collectives
 from samedevice.virtual.compilers import simulate_compilers
 from samedevice.virtual.compute import Compute
 from samedevice.virtual.facade import simulate_facade
@@ -35,6 +36,7 @@ _SIMULATIONS = (
     simulate_storages,
     simulate_backends,
     simulate_replicas,
+    simulate_collectives,
     simulate_compilers,
 )
 
@@ -106,6 +108,11 @@ class VirtualGpus:
 
     def conclude(self) -> list[Finding]:
         return self._detector.conclude()
+
+    def permit_sharing(self) -> bool:
+        assert Nccl.active is not None
+        Nccl.active.permits_sharing = True
+        return True
 
     def permit_fork(self) -> bool:
         self.machine.permit_fork()

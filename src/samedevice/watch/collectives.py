@@ -13,6 +13,20 @@ def observe_collectives(watch: Watch) -> None:
         """A tensor's place is checked before anything is sent, so the call can be made again."""
         return watch.guard(original, *args, **kwargs) if watch.is_on else original(*args, **kwargs)
 
+    def wrap_model(original: Any, wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        def attempt(wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            before = dict(vars(wrapper))
+            try:
+                original(wrapper, *args, **kwargs)
+            except Exception:
+                # Half built, it would seem to hide the model's weights in a list.
+                vars(wrapper).clear()
+                nn.Module.__init__(wrapper)
+                vars(wrapper).update(before)
+                raise
+
+        guard(attempt, wrapper, *args, **kwargs)
+
     for seam in COLLECTIVES:
         watch.patches.wrap(*seam, guard)
-    watch.patches.wrap(nn.parallel.DistributedDataParallel, "__init__", guard)
+    watch.patches.wrap(nn.parallel.DistributedDataParallel, "__init__", wrap_model)

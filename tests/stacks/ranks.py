@@ -1,0 +1,100 @@
+"""What each rank of a two-rank run does in test_distributed.py. Every scene returns plain values."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+def train(rank, device, hook=None, **options):
+    torch.manual_seed(rank)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    ids = [rank] if device.type == "cuda" else None
+    model = DistributedDataParallel(model.to(device), device_ids=ids, **options)
+    if hook:
+        model.register_comm_hook(None, hook)
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.05), []
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = (model(torch.randn(8, 4)) - torch.randn(8, 1).to(device)).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        total = loss.detach()
+        dist.all_reduce(total)
+        losses.append(total.item())
+    assert {weight.grad.device for weight in model.parameters()} == {device}
+    return losses
+
+
+def trainings(rank, device):
+    return [
+        train(rank, device),
+        train(rank, device, gradient_as_bucket_view=True, static_graph=True),
+        train(rank, device, allreduce_hook, find_unused_parameters=True),
+    ]
+
+
+def collectives(rank, device):
+    def own(size=2):
+        return torch.full((size,), rank + 1.0, device=device)
+
+    results = {}
+    dist.all_reduce(mean := own(), dist.ReduceOp.AVG, async_op=True).wait()
+    dist.reduce(reduced := own(), dst=0)
+    dist.broadcast(told := own(), src=1)
+    dist.all_gather_into_tensor(table := torch.empty(2, 2, device=device), own())
+    dist.all_gather(uneven := [own(1), own(2)], own(rank + 1))
+    dist.reduce_scatter_tensor(part := own(1), own().reshape(2, 1))
+    dist.all_to_all_single(swapped := own(), own())
+    exchange = [dist.P2POp(dist.isend, own(), 1 - rank), dist.P2POp(dist.irecv, got := own(), 1 - rank)]
+    for work in dist.batch_isend_irecv(exchange):
+        work.wait()
+    dist.barrier(device_ids=[rank])
+    dist.barrier()
+    dist.all_gather_object(names := [None, None], f"rank {rank}")
+    dist.all_reduce(on_host := torch.ones(1), group=dist.new_group(backend="gloo"))
+    dist.all_reduce(either := torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
+    tensors = [mean, reduced, told, table, torch.cat(uneven), part, swapped, got]
+    assert {tensor.device for tensor in tensors} == {device}
+    results = [tensor.tolist() for tensor in (*tensors, on_host, either)]
+    return [*results, names, dist.get_backend(dist.new_group())]
+
+
+def normalised(rank, device):
+    """With a `rank` of None: the whole batch in one plain layer."""
+    torch.manual_seed(0)
+    data, weights = torch.randn(7, 3, 4) * 3 + 1, torch.randn(7, 3, 4)
+    layer, rows = nn.BatchNorm1d(3), slice(None)
+    nn.init.normal_(layer.weight)
+    if rank is not None:
+        layer = nn.SyncBatchNorm.convert_sync_batchnorm(layer).to(device)
+        rows = slice(2, None) if rank else slice(2)
+    data = data[rows].to(device).requires_grad_()
+    output = layer(data)
+    (output * weights[rows].to(device)).sum().backward()
+    parts = (output, data.grad, layer.weight.grad, layer.bias.grad, layer.running_var)
+    return [part.tolist() for part in parts]
+
+
+def cpu_tensors(rank, device):
+    count = torch.tensor([rank + 1])  # stray: count
+    dist.all_reduce(count)
+    box = torch.zeros(1)  # stray: box
+    receiving = dist.irecv(box, 1 - rank)
+    dist.send(torch.tensor([rank + 5.0], device=device), 1 - rank)
+    receiving.wait()
+    return [count.item(), box.item()]
+
+
+def unmoved_model(rank, device):
+    model = nn.Linear(2, 2)  # stray: model
+    return str(DistributedDataParallel(model, device_ids=[rank])(torch.ones(2)).device)
+
+
+def shared_gpu(rank, device):
+    torch.cuda.set_device(0)
+    total = torch.ones(1).cuda()  # stray: total
+    dist.all_reduce(total)
+    return total.item()
