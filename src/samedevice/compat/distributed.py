@@ -1,6 +1,5 @@
 """The private side of `torch.distributed` and `multiprocessing`."""
 
-import importlib
 import sys
 from collections.abc import Iterable
 from multiprocessing.process import BaseProcess
@@ -58,8 +57,7 @@ def running_collective(frames: Iterable[FrameType]) -> str | None:
     return names[-1] if names else None
 
 
-def sharding_entries() -> list[Seam]:
-    """Where both generations of FSDP begin. Importing them is slow."""
-    first = importlib.import_module("torch.distributed.fsdp")
-    second = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state")
-    return [Seam(first.FullyShardedDataParallel, "__init__"), Seam(second.FSDPState, "init")]
+def sharding_entries(fsdp: Any) -> list[Seam]:
+    """Where both generations of FSDP begin, given `torch.distributed.fsdp`."""
+    state = fsdp._fully_shard._fsdp_state.FSDPState
+    return [Seam(fsdp.FullyShardedDataParallel, "__init__"), Seam(state, "init")]

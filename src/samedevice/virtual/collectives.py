@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samedevice.compat import distributed
+from samedevice.compat.imports import when_imported
+from samedevice.compat.patches import Patches
 from samedevice.compat.tensors import unwatched
 from samedevice.rules import collectives as rules
 from samedevice.virtual.gloo import carry
@@ -37,11 +39,9 @@ class Nccl:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
-        self._refuses_sharding = False
         self.permits_sharing = False
 
     def new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_sharding()
         call = inspect.signature(original).bind(*args, **kwargs)
         backend, bound = call.arguments["backend"], call.arguments.pop("device_id", None)
         backends = rules.backends_by_device(str(backend))
@@ -118,24 +118,26 @@ class Nccl:
         text = rules.SHARED_GPU.format(rank=group.rank(), other=sharers[0], gpu=device.index)
         raise dist.DistBackendError(text)
 
-    def _refuse_sharding(self) -> None:
-        if self._refuses_sharding:
-            return
-        self._refuses_sharding = True
-        from torch.distributed.tensor import DTensor
 
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise NotSimulatedError("FSDP (check the model under DistributedDataParallel instead)")
+def _refuse_sharding(patches: Patches) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotSimulatedError("FSDP (check the model under DistributedDataParallel instead)")
 
-        def new(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            if any(tensor.is_cuda for tensor in tensors_in((*args, *kwargs.values()))):
-                raise NotSimulatedError("A DTensor, as of FSDP or tensor parallelism,")
-            return original(cls, *args, **kwargs)
+    def new(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if any(tensor.is_cuda for tensor in tensors_in((*args, *kwargs.values()))):
+            raise NotSimulatedError("A DTensor, as of FSDP or tensor parallelism,")
+        return original(cls, *args, **kwargs)
 
-        patches = self._machine.watch.patches
-        for seam in distributed.sharding_entries():
+    def refuse_fsdp(fsdp: Any) -> None:
+        for seam in distributed.sharding_entries(fsdp):
             patches.replace(*seam, refuse)
-        patches.set(DTensor, "__new__", staticmethod(patches.wrapped(DTensor.__new__, new)))
+
+    def refuse_dtensors(module: Any) -> None:
+        kind = module.DTensor
+        patches.set(kind, "__new__", staticmethod(patches.wrapped(kind.__new__, new)))
+
+    when_imported(patches, "torch.distributed.fsdp", refuse_fsdp)
+    when_imported(patches, "torch.distributed.tensor", refuse_dtensors)
 
 
 def _has_gaps(tensor: Tensor) -> bool:
@@ -173,3 +175,4 @@ def simulate_collectives(machine: Machine) -> None:
     if distributed.c10d.default_pg_nccl_timeout is None:
         patches.set(distributed.c10d, "default_pg_nccl_timeout", dist.default_pg_timeout)
     simulate_sync_norm(patches)
+    _refuse_sharding(patches)
