@@ -150,4 +150,4 @@ def test_a_scripted_module_runs_and_is_listed_as_unchecked():
         torch.jit.save(torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16).eval()), file)
         file.seek(0)
         assert torch.jit.load(file, map_location="cuda")(gpu(3, 2, 8)).is_cuda
-    assert report.unchecked == ["the inside of TorchScript modules"]
+    assert report.unchecked == ["the inside of TorchScript modules that were loaded or traced"]

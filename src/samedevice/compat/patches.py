@@ -32,9 +32,9 @@ class Patches:
             self._undo.pop()()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        """Replace an attribute, also in the submodules from which a package re-exports it."""
+        """Replace an attribute, also in the package's submodules that define or import it."""
         old = vars(owner).get(name, _ABSENT)
-        for home in (owner, *_defining_submodule(owner, name, old)):
+        for home in (owner, *_submodules_with(owner, name, old)):
             setattr(home, name, value)
             if old is _ABSENT:
                 self.on_undo(functools.partial(delattr, home, name))
@@ -66,9 +66,16 @@ class Patches:
         return patched
 
 
-def _defining_submodule(owner: Any, name: str, value: Any) -> list[ModuleType]:
+def _submodules_with(owner: Any, name: str, value: Any) -> list[ModuleType]:
+    """Of `torch` itself only the one that defines the value, as its others hold the raw forms."""
     if not isinstance(owner, ModuleType):
         return []
-    home = getattr(value, "__module__", None) or ""
-    module = sys.modules.get(home) if home.startswith(owner.__name__ + ".") else None
-    return [module] if module and vars(module).get(name) is value else []
+    modules = [sys.modules.get(getattr(value, "__module__", None) or "")]
+    if "." in owner.__name__:
+        modules += [module for module in vars(owner).values() if type(module) is ModuleType]
+    return [
+        module
+        for module in dict.fromkeys(modules)
+        if module and module.__name__.startswith(f"{owner.__name__}.")
+        if vars(module).get(name) is value
+    ]

@@ -6,13 +6,50 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from samedevice.compat.patches import Patches
 
 
 def python_source_of(scripted: Any) -> Callable[..., Any] | None:
-    """The function that a TorchScript function was compiled from."""
-    return getattr(scripted, "_torchdynamo_inline", None)
+    """What a TorchScript function or method was compiled from."""
+    source = getattr(scripted, "_samedevice_source", None)
+    return source or getattr(scripted, "_torchdynamo_inline", None)
+
+
+def set_python_source(method: Any, source: Callable[..., Any]) -> None:
+    method._samedevice_source = source
+
+
+def compiled_methods(scripted: nn.Module) -> dict[str, Any]:
+    """Each is the very object that a call of that method reaches."""
+    names = scripted._c._method_names()  # type: ignore[operator, union-attr]
+    return {name: vars(scripted)[name] for name in names if _is_method(vars(scripted).get(name))}
+
+
+def _is_method(value: Any) -> bool:
+    return isinstance(value, torch.ScriptMethod)
+
+
+def attribute_names(scripted: nn.Module) -> list[str]:
+    """Those of the weights, buffers and plain values that a TorchScript module holds."""
+    known = scripted._concrete_type.get_attributes()  # type: ignore[operator, union-attr]
+    return list(known)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A module that shares the values of `module`, but none of its tables."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(twin)[table] = dict(vars(module)[table])
+    return twin
+
+
+def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    """Without the checks and hooks of an assignment."""
+    tables = (module._parameters, module._buffers)
+    next((table for table in tables if name in table), vars(module))[name] = value
 
 
 def is_tracing() -> bool:

@@ -1,5 +1,7 @@
 """The private attributes of torch that we replace."""
 
+import sys
+
 import torch
 import torch.nn.parallel._functions
 from torch.optim.optimizer import Optimizer
@@ -35,5 +37,9 @@ SCATTER = Seam(torch._C, "_scatter")
 GATHER = Seam(torch._C, "_gather")
 SCATTER_STREAM = Seam(torch.nn.parallel._functions, "_get_stream")
 
+CREATE_SCRIPT_MODULE = [
+    Seam(module, "create_script_module")
+    for module in filter(None, [sys.modules.get("torch.jit._recursive")])
+]
 SCRIPT_FUNCTION_CALL = Seam(torch._C.ScriptFunction, "__call__")
 SCRIPT_METHOD_CALL = Seam(torch._C.ScriptMethod, "__call__")

@@ -62,7 +62,11 @@ class Nccl:
             return original(group, *args, **kwargs)
         self._judge(group, original.__name__, [tensors_in([a]) for a in (*args, *kwargs.values())])
         with unwatched():
-            return carry(original, group, args, kwargs)
+            work = carry(original, group, args, kwargs)
+            # A program may wait for NCCL through the GPU alone, which gloo would not hear of.
+            if work is not None and original.__name__ not in distributed.POINT_TO_POINT:
+                work.wait()
+        return work
 
     def ddp_collective(self, original: Any, group: Any, tensors: Any, /, *args: Any) -> Any:
         if self._machine.watch.is_on and group in self._groups:
@@ -71,11 +75,13 @@ class Nccl:
         return original(group, tensors, *args)
 
     def barrier(self, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        known, named = self._groups.get(group), []
         for options in (*args, *kwargs.values()):
             if isinstance(options, dist.BarrierOptions):
+                named = options.device_ids
                 options.device, options.device_ids = torch.device("cpu"), []
-        if group in self._groups and (device := self._groups[group].device):
-            torch.cuda.current_stream(device).synchronize()
+        if known and self._machine.initialized and not self._machine.in_bad_fork:
+            torch.cuda.current_stream(named[0] if named else known.device).synchronize()
         return original(group, *args, **kwargs)
 
     def device_for_objects(self, original: Any, group: Any = None) -> Any:

@@ -10,6 +10,7 @@ from samedevice.compat.modes import suspended
 from samedevice.compat.scripting import is_tracing, python_source_of
 from samedevice.objects.walk import is_a, walk
 from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.scripted import keep_source, run_as_script
 from samedevice.virtual.tags import seen, tag_results
 from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import HOST, UNSURE
@@ -22,8 +23,8 @@ def simulate_compilers(machine: Machine) -> None:
         if not watch.is_on or is_tracing():
             return original(script, *args, **kwargs)
         if source := python_source_of(script):
-            return source(*args, **kwargs)
-        watch.handler.unchecked("the inside of TorchScript modules")
+            return run_as_script(source, *args, **kwargs)
+        watch.handler.unchecked("the inside of TorchScript modules that were loaded or traced")
         histories = [seen(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
         with suspended(watch):
             result = original(script, *args, **kwargs)
@@ -50,6 +51,15 @@ def simulate_compilers(machine: Machine) -> None:
             tag_results([*module.parameters(), *module.buffers()], UNSURE, [], "load")
         return module
 
+    def create_module(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scripted = original(module, *args, **kwargs)
+        if not kwargs.get("is_tracing"):
+            keep_source(module, scripted)
+        return scripted
+
+    # Not `torch.jit.script` itself, which looks up names in the frame of its caller.
+    for seam in seams.CREATE_SCRIPT_MODULE:
+        watch.patches.wrap(*seam, create_module)
     if hasattr(torch.jit, "load"):
         watch.patches.wrap(torch.jit, "load", load)
     watch.patches.wrap(torch.export, "export", export)

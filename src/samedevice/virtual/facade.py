@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import torch
 
@@ -15,13 +16,16 @@ from samedevice.virtual.memory import TOTAL_MEMORY, simulate_memory
 _NOT_SIMULATED = (
     "utilization memory_usage temperature power_draw clock_rate device_memory_used memory_snapshot"
     " list_gpu_processes make_graphed_callables graph graph_pool_handle CUDAGraph ExternalStream"
-    " caching_allocator_alloc current_blas_handle cudart"
+    " caching_allocator_alloc current_blas_handle current_solver_handle cudart"
+    " get_allocator_backend host_memory_stats host_memory_stats_as_nested_dict"
 )
 # These tune or flush something that a virtual GPU does not have.
 _WITHOUT_EFFECT = (
-    "empty_cache ipc_collect set_per_process_memory_fraction set_sync_debug_mode"
-    " reset_accumulated_memory_stats"
+    "empty_cache empty_host_cache ipc_collect reset_accumulated_memory_stats"
+    " reset_accumulated_host_memory_stats reset_peak_host_memory_stats"
 )
+_SYNC_DEBUG_MODES = ("default", "warn", "error")
+_NO_UUID = UUID(int=0)
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,25 @@ class Properties:
     L2_cache_size: int = 40 << 20
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
+    max_threads_per_block: int = 1024
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 163 << 10
+    shared_memory_per_multiprocessor: int = 164 << 10
+    clock_rate: int = 1_410_000  # kHz
+    memory_clock_rate: int = 1_593_000
+    memory_bus_width: int = 5120
+    gcnArchName: str = name
+    uuid: UUID = _NO_UUID
+    pci_domain_id: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
 
 
 class _Facade:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._fractions: dict[int, float] = {}
+        self.sync_debug_mode = 0
 
     def is_available(self) -> bool:
         if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
@@ -67,8 +85,20 @@ class _Facade:
     def properties(self, device: Any = None) -> Properties:
         if isinstance(device, int) and not 0 <= device < self._machine.count:
             raise AssertionError("Invalid device id")
-        self._machine.named_gpu(device)
-        return Properties()
+        index = self._machine.named_gpu(device).index
+        return Properties(uuid=UUID(int=index + 1), pci_bus_id=index)
+
+    def set_sync_debug_mode(self, debug_mode: int | str) -> None:
+        named = isinstance(debug_mode, str)
+        self.sync_debug_mode = _SYNC_DEBUG_MODES.index(debug_mode) if named else int(debug_mode)
+        if self.sync_debug_mode:
+            self._machine.watch.handler.unchecked("what `set_sync_debug_mode` would report")
+
+    def set_memory_fraction(self, fraction: float, device: Any = None) -> None:
+        self._fractions[self._machine.named_gpu(device).index] = fraction
+
+    def memory_fraction(self, device: Any = None) -> float:
+        return self._fractions.get(self._machine.named_gpu(device).index, 1.0)
 
 
 def simulate_facade(machine: Machine) -> None:
@@ -84,6 +114,10 @@ def simulate_facade(machine: Machine) -> None:
         "current_device": facade.current_device,
         "set_device": facade.set_device,
         "get_device_properties": facade.properties,
+        "set_sync_debug_mode": facade.set_sync_debug_mode,
+        "get_sync_debug_mode": lambda: facade.sync_debug_mode,
+        "set_per_process_memory_fraction": facade.set_memory_fraction,
+        "get_per_process_memory_fraction": facade.memory_fraction,
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_tf32_supported": lambda: True,
         "is_current_stream_capturing": lambda: False,
@@ -106,7 +140,11 @@ def simulate_facade(machine: Machine) -> None:
         patches.replace(*seam, facade.exchange_device)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.replace(torch.cuda.nvtx, name, _nothing)
-    for name in _NOT_SIMULATED.split():
+    for name in ("start", "stop"):
+        patches.replace(torch.cuda.profiler, name, _nothing)
+    if not torch.backends.cuda.is_built():
+        patches.replace(torch.cuda.nccl, "version", _refusal("The version of NCCL"))
+    for name in filter(vars(torch.cuda).__contains__, _NOT_SIMULATED.split()):
         target = getattr(torch.cuda, name)
         door = Seam(target, "__new__") if isinstance(target, type) else Seam(torch.cuda, name)
         patches.replace(*door, _refusal(f"torch.cuda.{name}"))

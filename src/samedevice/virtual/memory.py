@@ -10,6 +10,7 @@ from samedevice.virtual.machine import Gpu, Machine
 
 TOTAL_MEMORY = 80 << 30
 _POOLS = ("allocated", "active", "requested", "reserved")
+_NEVER = {"num_alloc_retries": 0, "num_ooms": 0}
 
 
 class Meter:
@@ -54,14 +55,11 @@ class Memory:
     def nested_stats(self, device: Any = None) -> dict[str, Any]:
         gpu = self._measured(device)
         sizes = {"current": gpu.allocated, "peak": self._programs.peaks()[gpu.index]}
-        return {f"{pool}_bytes": {"all": dict(sizes)} for pool in _POOLS}
+        return {**{f"{pool}_bytes": {"all": dict(sizes)} for pool in _POOLS}, **_NEVER}
 
     def stats(self, device: Any = None) -> dict[str, int]:
-        return {
-            f"{pool}.all.{moment}": size
-            for pool, parts in self.nested_stats(device).items()
-            for moment, size in parts["all"].items()
-        }
+        sizes = self.nested_stats(device)["allocated_bytes"]["all"].items()
+        return {f"{pool}_bytes.all.{when}": n for pool in _POOLS for when, n in sizes} | _NEVER
 
     def summary(self, device: Any = None, abbreviated: bool = False) -> str:
         gpu = self._measured(device)
