@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.diagnosis.adoption import adopt_and_explain
+from samedevice.diagnosis.assertions import is_asserted
 from samedevice.diagnosis.diagnose import Diagnoser
 from samedevice.diagnosis.intent import Intent, intent_behind
 from samedevice.diagnosis.training import TrainingAudit
@@ -66,7 +67,7 @@ class Healer(Handler):
         fault = None
         with self.analysing():
             fault = mixed_devices(call, call.tensors) or mixed_dtypes(call, call.tensors)
-        if fault is None:
+        if fault is None or self._is_asserted(RuntimeError()):
             return call.run()
         findings = self._findings(fault)
         if fault.harmless or not fault.curable:
@@ -94,7 +95,7 @@ class Healer(Handler):
             if self._state_versions.get(optimizer) != version:
                 self._state_versions[optimizer] = version
                 fault = state_left_behind(optimizer)
-        if fault is not None:
+        if fault is not None and not self._is_asserted(RuntimeError()):
             findings = self._findings(fault)
             self._repair(fault)
             self._record(findings, fault)
@@ -125,12 +126,19 @@ class Healer(Handler):
         except Exception:
             self.sink.add_failure(traceback.format_exc())
 
+    def _is_asserted(self, error: Exception) -> bool:
+        with self.analysing():
+            return is_asserted(error)
+        return False
+
     def _faults_to_heal(self, call: Call, error: Exception) -> list[Fault]:
         faults, intent = [], Intent.NONE
         if self._thread.depth < _MOST_FAULTS_IN_A_CALL:
             with self.analysing():
                 faults = list(triage(call, error, self.watch.registry))
                 intent = intent_behind(faults[0], error) if faults else Intent.NONE
+        if faults and self._is_asserted(error):
+            return []
         if intent is Intent.NONE:
             return faults
         for finding in self._findings(faults[0], error):
