@@ -57,7 +57,7 @@ class Program:
     def run(self) -> int:
         """The exit status that `python` would give, after threads and exit handlers have run."""
         from samedevice.watch.stack import launch
-        from samedevice.watch.tracebacks import strip_chain
+        from samedevice.watch.tracebacks import is_our_bug, strip_chain
 
         launch.outermost = sys._getframe()
         _attribute_warnings_to_the_program()
@@ -69,6 +69,8 @@ class Program:
         except UsageError:
             raise
         except BaseException as error:
+            if is_our_bug(error.__traceback__):
+                raise
             strip_chain(error)
             sys.excepthook(type(error), error, error.__traceback__)
             status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1

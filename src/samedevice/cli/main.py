@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from samedevice import __version__
 from samedevice.cli import audit, check, explain, fix, run
 from samedevice.cli.usage import USAGE_ERROR, UsageError
+from samedevice.report.text import bug_report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception:
-        traceback.print_exc(file=stderr)
-        print("samedevice: this is a bug in samedevice, not in your program", file=stderr)
+        print(bug_report(traceback.format_exc()), file=stderr)
         return USAGE_ERROR
     return status

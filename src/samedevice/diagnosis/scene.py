@@ -49,7 +49,7 @@ class Scene:
         for frame in reversed(self.frames):
             scope = dict(frame.f_locals)
             for name, held in (*scope.items(), *frame.f_globals.items()):
-                if held is value and name != "self" and name.isidentifier():
+                if held is value and name != "self" and _is_chosen(name):
                     return name
             if "self" in scope:
                 for node in children(Node(scope["self"])):
@@ -99,6 +99,11 @@ class Scene:
             for position, tensor in zip(open_parts, left_over, strict=True):
                 values[position] = tensor
         return [(p, v) for p, v in zip(parts, values, strict=True) if is_a(v, (Tensor, nn.Module))]
+
+
+def _is_chosen(name: str) -> bool:
+    """Not pytest's `@py_assert1`, nor the `_` and `_3` in which IPython keeps results."""
+    return name.isidentifier() and bool(name.strip("_0123456789"))
 
 
 def _parts(node: Located) -> Iterator[ast.expr]:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import torch
 from torch import Tensor, nn
 
-from samedevice.findings.location import Location
+from samedevice.findings.location import Location, cell_name
 from samedevice.watch.calls import Call
 from samedevice.watch.constructors import legacy_construct
 
@@ -43,7 +43,7 @@ def function_name(call: Call) -> str:
 
 
 def brief(location: Location) -> str:
-    return f"{PurePath(location.path).name}:{location.line}"
+    return f"{cell_name(location.path) or PurePath(location.path).name}:{location.line}"
 
 
 def listed(items: Sequence[object], limit: int = 3) -> str:

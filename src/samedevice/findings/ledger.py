@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable
 
@@ -45,6 +46,14 @@ class Ledger:
 
     def add(self, finding: Finding) -> None:
         """Count `finding.count` more hits of this cause."""
+        try:
+            self._add(finding)
+        except Warning:
+            raise  # the program has asked for warnings to be errors
+        except Exception:  # it would surface in the program, as if it were its own
+            self.add_failure(traceback.format_exc())
+
+    def _add(self, finding: Finding) -> None:
         place = finding.origin or finding.site
         line = (place.path, place.line)
         with self._lock:

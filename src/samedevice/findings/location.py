@@ -1,6 +1,7 @@
 """A span of source text."""
 
 import linecache
+import sys
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -47,6 +48,14 @@ def installed_path(path: str) -> PurePath | None:
         if parts[depth] in _PACKAGE_FOLDERS:
             return PurePath(*parts[depth + 1 :])
     return None
+
+
+def cell_name(path: str) -> str | None:
+    """`In[3]` for a notebook's cell, whose made-up file name means nothing to its author."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = name_of(path) if name_of else None
+    return str(label[1]) if label else None
 
 
 def _column(text: str, offset: int) -> int:

@@ -2,13 +2,13 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterable, Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import TextIO
 
 from samedevice import __version__
-from samedevice.findings.location import Location, installed_path
+from samedevice.findings.location import Location, cell_name, installed_path
 from samedevice.findings.records import Finding, Label, Report
 from samedevice.report.excerpt import Line, Piece, diff, excerpt, printable
 from samedevice.report.paths import INSTALLED, inside
@@ -36,7 +36,7 @@ class TextReport:
     def _name(self, path: str) -> str:
         if installed := installed_path(path):
             return f"{INSTALLED}{os.sep}{installed}"
-        return str(inside(path, self._folder) or path)
+        return str(cell_name(path) or inside(path, self._folder) or path)
 
     def _headline(self, finding: Finding) -> Line:
         tag = Piece(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
@@ -104,7 +104,7 @@ class TextReport:
         ending = "ran to its end" if report.finished else "did not finish"
         yield self.verdict(report, f"{program} {ending} on {device}", is_final=report.finished)
         yield from self.details(report)
-        if "gpu_tensors" not in report.checked:
+        if "gpu_tensors" not in report.checked and not report.peak_memory:
             yield remark("note", "no tensor reached a GPU; does the program ask for one?")
 
     def verdict(self, report: Report, what_ran: str, is_final: bool = True) -> Line:
@@ -183,10 +183,15 @@ def named_ranks(finding: Finding) -> str:
 
 
 def plain_failures(report: Report) -> str:
+    return bug_report(report.failures[0])
+
+
+def bug_report(traceback: str) -> str:
     """What a user should send us."""
-    versions = f"samedevice {__version__}, torch {metadata.version('torch')}"
+    torch = getattr(sys.modules.get("torch"), "__version__", "not loaded")
+    versions = f"samedevice {__version__}, torch {torch}"
     return (
-        f"{report.failures[0].rstrip()}\n"
+        f"{traceback.rstrip()}\n"
         "This is a bug in samedevice, not in your program, and the findings are incomplete.\n"
         f"Please report this traceback with: {versions}, Python {platform.python_version()}"
     )
@@ -229,8 +234,9 @@ def write(lines: Iterable[Line], stream: TextIO, colour: str = "auto") -> None:
 def as_note(finding: Finding) -> str:
     """For an exception's note or a warning, where the failing line is shown already."""
     lines = [f"samedevice[{finding.rule}]: {finding.message}"]
-    if finding.origin is not None and finding.cause:
-        lines.append(f"origin: {finding.origin.path}:{finding.origin.line}: {finding.cause}")
+    if (origin := finding.origin) is not None and finding.cause:
+        name = cell_name(origin.path) or origin.path
+        lines.append(f"origin: {name}:{origin.line}: {finding.cause}")
     lines += [f"note: {note}" for note in finding.notes]
     lines += [f"help: {advice.text}" for advice in finding.helps[-1:]]
     if finding.caveat and finding.repair:
