@@ -1,5 +1,6 @@
 """The handler of `virtual_gpus`: every error stands, and gains a note with its origin."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ from samedevice.diagnosis.diagnose import Diagnoser
 from samedevice.faults.placement import misplaced
 from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.triage import triage
+from samedevice.findings.records import Finding
 from samedevice.repair.cures import try_on_copies
 from samedevice.report.text import as_note
 from samedevice.watch.calls import Call
@@ -14,9 +16,15 @@ from samedevice.watch.mode import Watch
 from samedevice.watch.roles import Handler
 
 
+def add_note(error: Exception, finding: Finding) -> None:
+    error.add_note(as_note(finding))
+
+
 class Strict(Handler):
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(
+        self, watch: Watch, explain: Callable[[Exception, Finding], None] = add_note
+    ) -> None:
+        self._watch, self._explain = watch, explain
         self._diagnoser = Diagnoser(watch.registry)
 
     def refused(self, call: Call, error: Exception) -> Any:
@@ -26,7 +34,7 @@ class Strict(Handler):
             if fault is not None and fault.symptom is Symptom.MIXED_LISTS:
                 fault = next(filter(None, map(misplaced, call.rows)))
             for finding in self._diagnoser.findings(fault) if fault else ():
-                error.add_note(as_note(finding))
+                self._explain(error, finding)
         raise error
 
     def _is_proven(self, fault: Fault) -> bool:

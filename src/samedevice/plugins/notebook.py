@@ -1,0 +1,176 @@
+"""`%load_ext samedevice` and `%%samedevice`, for IPython, Jupyter and Colab."""
+
+import argparse
+import ast
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from samedevice.findings.ledger import Ledger
+from samedevice.findings.records import Finding
+from samedevice.report.config import Config, ConfigError, valid_gpu_count
+from samedevice.report.suppression import Suppressions
+from samedevice.report.text import TextReport, count, write
+from samedevice.runtime.blocks import repairing
+from samedevice.runtime.children import reaching_children
+from samedevice.runtime.session import handling, virtual_gpu_count, watching
+from samedevice.runtime.strict import Strict, add_note
+from samedevice.watch.stack import live_frames
+from samedevice.watch.tracebacks import is_our_bug, strip_chain
+
+_MAGIC = "samedevice"
+_sessions: dict[Any, "_Session"] = {}
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """Give every later cell a GPU, a virtual one unless the machine has its own."""
+    if ipython not in _sessions:
+        _sessions[ipython] = _Session(ipython)
+    print(f"samedevice: {_sessions[ipython].describe()}")
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    """Tensors on a virtual GPU become CPU tensors."""
+    # Across `%reload_ext` they must stay where the notebook believes them to be.
+    is_reload = any(frame.f_code.co_name == "reload_extension" for frame in live_frames())
+    if not is_reload and (session := _sessions.pop(ipython, None)):
+        session.close()
+
+
+class _Session:
+    """Plain cells fail as on CUDA, and are told why. A `%%samedevice` cell goes on."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._process = shell, os.getpid()
+        # The text of the latest refusal. The error itself would keep its tensors alive.
+        self._refusal = ""
+        self._causes: list[Finding] = []
+        gpus = _configuration().virtual_gpus or (None if torch.cuda.device_count() else 1)
+        with ExitStack() as scopes:
+            self._watch = watch = scopes.enter_context(watching(gpus))
+            scopes.enter_context(handling(watch, Strict(watch, self._remember)))
+            scopes.enter_context(reaching_children(watch))
+            shell.events.register("post_run_cell", self._explain_failure)
+            scopes.callback(shell.events.unregister, "post_run_cell", self._explain_failure)
+            shell.register_magic_function(self.check_cell, "cell", _MAGIC)
+            scopes.callback(shell.magics_manager.magics["cell"].pop, _MAGIC, None)
+            self._scopes = scopes.pop_all()
+
+    def close(self) -> None:
+        self._scopes.close()
+
+    def describe(self) -> str:
+        gpus = virtual_gpu_count(self._watch)
+        devices = count(gpus, "virtual GPU", "virtual GPUs") if gpus else "the machine's GPUs"
+        return f"cells now run on {devices}; begin one with %%{_MAGIC} to see all its faults"
+
+    def _remember(self, error: Exception, finding: Finding) -> None:
+        if os.getpid() != self._process:  # a worker, whose error comes home as text
+            add_note(error, finding)
+        else:
+            is_same_call = self._causes and self._causes[0].site == finding.site
+            others = [f for f in self._causes if is_same_call and f.origin != finding.origin]
+            self._refusal, self._causes = str(error), [*others, finding]
+
+    def _explain_failure(self, result: Any) -> None:
+        causes, self._causes = self._causes, []
+        error = result and result.error_in_exec
+        if causes and error and self._refusal in f"{error} {error.__cause__}":
+            text = TextReport(Path.cwd())
+            write((line for finding in causes for line in text.full(finding)), sys.stderr)
+
+    def check_cell(self, line: str, cell: str) -> Any:
+        """Run this cell past its device and dtype faults, and report them all.
+
+        Usage: %%samedevice [--virtual-gpus N] [-v]
+
+        --virtual-gpus N  have N virtual GPUs, in later cells too
+        -v                add PyTorch's own messages
+        """
+        options = _parse(line)
+        if options.virtual_gpus is not None:
+            self._resize(options.virtual_gpus)
+        scopes = self._shell.user_global_ns, self._shell.user_ns
+        try:
+            statements, last = self._compile(cell)
+            with _checked(TextReport(Path.cwd(), options.verbose)):
+                exec(statements, *scopes)
+                value = eval(last, *scopes)
+        except BaseException as error:
+            strip_chain(error)
+            raise
+        return None if cell.rstrip().endswith(";") else value
+
+    def _resize(self, gpus: int) -> None:
+        if virtual_gpu_count(self._watch) is None:
+            _refuse("this notebook has real GPUs; set `virtual-gpus` in [tool.samedevice] instead")
+        self._scopes.enter_context(watching(gpus))
+
+    def _compile(self, cell: str) -> tuple[Any, Any]:
+        """The statements, and the last expression. Line 1 is the magic's, as the author sees it."""
+        shell = self._shell
+        blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")  # IPython drops them
+        source = "\n" * (1 + blank_lines) + shell.transform_cell(cell).lstrip("\n")
+        number = len(shell.history_manager.input_hist_raw) - 1
+        name = shell.compile.cache(source, number)
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
+        has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
+        last = ast.Expression(tree.body.pop().value) if has_value else "None"
+        return shell.compile(tree, name, "exec"), shell.compile(last, name, "eval")
+
+
+@contextmanager
+def _checked(text: TextReport) -> Iterator[None]:
+    """Reports however the block ends."""
+    ledger = Ledger(screen=Suppressions(_configuration()).screen)
+    report = ledger.report
+    try:
+        with repairing(None, ledger):
+            yield
+    except Exception as error:
+        if is_our_bug(error.__traceback__):
+            ledger.add_failure(traceback.format_exc())
+        raise
+    finally:
+        lines = [*text.findings(report), *text.summary(report, "the cell")]
+        write([*lines, *text.next_steps(report, None)], sys.stderr)
+    if report.failures:
+        raise RuntimeError("samedevice has failed; see its report")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _refuse(f"{message}; usage: %%{_MAGIC} [--virtual-gpus N] [-v]")
+
+
+def _parse(line: str) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--virtual-gpus", type=int)
+    parser.add_argument("-v", "--verbose", action="store_true")
+    options = parser.parse_args(line.partition("#")[0].split())
+    if options.virtual_gpus is not None:
+        try:
+            valid_gpu_count(options.virtual_gpus)
+        except ValueError as error:
+            parser.error(f"--virtual-gpus: {error}")
+    return options
+
+
+def _configuration() -> Config:
+    try:
+        return Config.nearest(Path.cwd())
+    except ConfigError as error:
+        _refuse(str(error))
+
+
+def _refuse(message: str) -> NoReturn:
+    """IPython shows this kind of error as one line."""
+    from IPython.core.error import UsageError
+
+    raise UsageError(message) from None
