@@ -1,4 +1,7 @@
-"""Find, explain and heal PyTorch device and dtype faults, with no GPU."""
+"""Find, explain and heal PyTorch device and dtype faults, with no GPU.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever this is imported before it starts.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
