@@ -65,6 +65,11 @@ def as_device(device: Device) -> torch.device:
         ) from None
 
 
+def is_movable(value: Any) -> bool:
+    """Whether `move` takes this as a whole: a tensor, or an object that moves what it holds."""
+    return is_a(value, _MOVABLE) or _moves_itself(value)
+
+
 class _NotPlain(Exception):
     """The batch needs more than `move_plain` knows."""
 

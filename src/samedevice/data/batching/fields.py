@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from samedevice.objects.layout import ATOMS
+
 # The keys, indices and names of named tuples that lead from a sample to one of its parts.
 FieldPath = tuple[Hashable, ...]
+
+_DEEPEST = 6  # a batch may hold itself
 
 
 def field_name(path: FieldPath) -> str | int:
@@ -20,9 +24,11 @@ def tensor_fields(batch: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath,
     """The tensors in a tree of mappings, lists and tuples."""
     if isinstance(batch, Tensor):
         yield path, batch
+    elif len(path) >= _DEEPEST:
+        return
     elif isinstance(batch, Mapping):
         for key, part in batch.items():
             yield from tensor_fields(part, (*path, key))
-    elif isinstance(batch, list | tuple) and not all(type(part) is str for part in batch):
+    elif isinstance(batch, list | tuple) and not ATOMS.issuperset(map(type, batch)):
         for key, part in zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True):
             yield from tensor_fields(part, (*path, key))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from samedevice.compat.collation import shared_bytes
 
 # Gives an uninitialised, contiguous tensor on the host.
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 _CPU = torch.device("cpu")
 
@@ -24,6 +26,24 @@ def shared(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if size := math.prod(shape) * dtype.itemsize:
         return shared_bytes(size).view(dtype).view(shape)
     return private(shape, dtype)
+
+
+def pinned(gpu: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with torch.cuda.device(gpu):  # pinning opens the current GPU
+        return torch.empty(shape, dtype=dtype, device=_CPU, pin_memory=True)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a tensor on the host, of which a copy of its bytes loses nothing."""
+    if type(value) is not Tensor or not value.is_cpu or value.layout is not torch.strided:
+        return False
+    is_special = value.is_nested or value.is_quantized or value.is_conj() or value.is_neg()
+    return not (is_special or value.requires_grad or vars(value))
+
+
+def as_bytes(tensor: Tensor) -> Bytes:
+    """The memory of a contiguous tensor that is not empty."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 @functools.lru_cache(maxsize=256)

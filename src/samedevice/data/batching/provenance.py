@@ -1,11 +1,17 @@
 """Says which sample of a dataset is meant, and which files it comes from."""
 
 import bisect
+import io
 import operator
+import os
+import traceback
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
+
+from samedevice.objects.walk import is_a
 
 _MOST_SHOWN = 8
 
@@ -15,6 +21,12 @@ class Source(NamedTuple):
 
     dataset: Any
     indices: Sequence[Any]
+
+
+class StandIn:
+    """Reads `dataset` for a DataLoader, and has no place in a message."""
+
+    dataset: Any
 
 
 def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
@@ -34,6 +46,22 @@ def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 def describe_sample(dataset: Any, index: Any, field: Any = None) -> str:
     """Such as `sample 21 (scans/21.npy)`. With a `field`, only that field's file is named."""
+    return _with_details(index, _details(dataset, index, field))
+
+
+def describe_failure(dataset: Any, index: Any, error: BaseException) -> str:
+    """The same, with the file that the failing code had at hand if the dataset names none."""
+    details = _details(dataset, index, None)
+    at_hand = [path for path in _files_at_hand(error) if path not in details]
+    return _with_details(index, details + at_hand)
+
+
+def _with_details(index: Any, details: list[str]) -> str:
+    return f"sample {_shown(index)}" + (f" ({', '.join(details)})" if details else "")
+
+
+def _details(dataset: Any, index: Any, field: Any) -> list[str]:
+    dataset = dataset.dataset if isinstance(dataset, StandIn) else dataset
     try:
         source, inner = innermost(dataset, index)
         files = source.files(inner) if callable(getattr(source, "files", None)) else None
@@ -44,7 +72,18 @@ def describe_sample(dataset: Any, index: Any, field: Any = None) -> str:
         details.append(f"sample {_shown(inner)} of the {type(source).__name__}")
     if isinstance(files, Mapping):
         details += map(str, [files[field]] if field in files else files.values())
-    return f"sample {_shown(index)}" + (f" ({', '.join(details)})" if details else "")
+    return details
+
+
+def _files_at_hand(error: BaseException) -> list[str]:
+    """The files in the variables of the innermost frame that has any."""
+    for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)][1:]):
+        values = frame.f_locals.values()
+        names = [getattr(v, "name", None) if is_a(v, io.IOBase) else v for v in values]
+        paths = dict.fromkeys(str(name) for name in names if is_a(name, (str, PurePath)))
+        if found := [p for p in paths if os.path.isfile(p) and not p.endswith(".py")]:  # noqa: PTH113
+            return found[:_MOST_SHOWN]
+    return []
 
 
 def describe_samples(dataset: Any, indices: Sequence[Any], field: Any = None) -> str:

@@ -1,0 +1,171 @@
+"""A loader whose batches arrive on the device."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from samedevice.compat.loaders import set_own
+from samedevice.data.feeding import devices
+from samedevice.data.feeding.delivery import Delivery
+from samedevice.data.feeding.drift import DriftWatch
+from samedevice.data.feeding.epoch import Epoch, Transform
+from samedevice.data.feeding.feeds import Feed, LoaderFeed
+from samedevice.data.feeding.order import reordering
+
+_FIXED = ("loader", "dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
+
+
+class DeviceLoader:
+    """Wraps a DataLoader or any iterable, and yields its batches on a device, transformed there.
+
+    >>> [batch.device.type for batch in DeviceLoader(DataLoader(range(4), batch_size=2), "meta")]
+    ['meta', 'meta']
+
+    The loader keeps its order, seeds and `__iter__`, and is left as it was. `collate` takes the
+    place of the default collation. On CUDA the next batch is uploaded while this one is in use.
+
+    Args:
+        loader: Its attributes, such as `dataset` and `batch_size`, can be read here too.
+        device: A device, or a model to follow. By default this rank's GPU, or else the CPU.
+        transforms: Functions from batch to batch, run in turn on the device.
+        sampler: A Sampler or "sequential", in place of the DataLoader's own.
+        **_rebuilt: What a framework adds when it builds the loader again to shard it.
+    """
+
+    loader: Iterable[Any]
+    transforms: list[Transform]
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: devices.Target = None,
+        transforms: Transform | Iterable[Transform] = (),
+        sampler: Iterable[Any] | Literal["sequential"] | None = None,
+        **_rebuilt: Any,
+    ) -> None:
+        _check_loader(loader)
+        self._order = reordering(loader, sampler, _rebuilt)
+        self._options: dict[str, Any] = {}
+        # Lightning builds a loader again from those of its `vars` that `__init__` takes.
+        vars(self).update(loader=loader, device=devices.checked(device))
+        if isinstance(loader, DataLoader):
+            vars(self)["dataset"] = loader.dataset
+        self.transforms = _as_list(transforms)
+        self._open()
+
+    def _open(self) -> None:
+        loader: Any = self.loader
+        # By its type: a wrapper may pose as a DataLoader, as this one does.
+        is_torchs = issubclass(type(loader), DataLoader)
+        self._feed = LoaderFeed(loader, self._order | self._options) if is_torchs else Feed(loader)
+        self._deliveries: dict[torch.device, Delivery] = {}
+        self._drift = DriftWatch()
+        for name in ("state_dict", "load_state_dict"):  # protocols do not ask `__getattr__`
+            if hasattr(loader, name):
+                vars(self)[name] = getattr(self._feed.loader, name)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches of an epoch that began now would arrive."""
+        return devices.resolve(vars(self)["device"])
+
+    @device.setter
+    def device(self, device: devices.Target) -> None:
+        vars(self)["device"] = devices.checked(device)
+
+    def __iter__(self) -> Iterator[Any]:
+        device = self.device
+        delivery = self._deliveries.setdefault(device, Delivery(device))
+        return Epoch(self._feed, delivery, self.transforms, self._drift)
+
+    def __len__(self) -> int:
+        return len(self._feed.loader)
+
+    def __bool__(self) -> bool:
+        return bool(self._feed.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the epoch to the loader, or else to those of its samplers and dataset that ask."""
+        loader = self._feed.loader
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
+        parts = [batch_sampler, *samplers, getattr(loader, "dataset", None)]
+        if hasattr(loader, "set_epoch"):
+            parts = [loader, self._order.get("sampler")]
+        for part in {id(part): part for part in parts}.values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        is_collate_fn = name == "collate_fn" and isinstance(self._feed, LoaderFeed)
+        return getattr(self._feed if is_collate_fn else self._feed.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise ValueError(f"`{name}` cannot be set on a DeviceLoader; make another one")
+        is_option = name not in ("device", "transforms") and not name.startswith("_")
+        feed = vars(self).get("_feed")
+        if is_option and isinstance(feed, LoaderFeed) and hasattr(self.loader, name):
+            self._options[name] = value
+            set_own(feed.loader, name, value)
+        else:
+            super().__setattr__(name, _as_list(value) if name == "transforms" else value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks shard only what `isinstance` calls a DataLoader."""
+        return DataLoader if isinstance(vars(self).get("loader"), DataLoader) else type(self)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Unless this is true, accelerate puts a plain DataLoader in our place."""
+        if getattr(self.loader, "_is_accelerate_prepared", False):
+            return True
+        if not self.transforms and type(self.loader) is DataLoader:
+            return False
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return True
+        raise TypeError(
+            "accelerate cannot shard a DeviceLoader without losing its transforms; prepare the "
+            "DataLoader first: DeviceLoader(accelerator.prepare(loader), accelerator.device, ...)"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        running = ("_feed", "_deliveries", "_drift", "state_dict", "load_state_dict")
+        state = {name: value for name, value in vars(self).items() if name not in running}
+        return object.__new__, (type(self),), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _options=dict(state["_options"]))
+        self._open()
+
+    def __repr__(self) -> str:
+        target = vars(self)["device"]
+        if isinstance(target, nn.Module):
+            target = f"the device of a {type(target).__name__}"
+        source = type(self.loader).__name__
+        return f"<{type(self).__name__}: {source} to {target or 'the default device'}>"
+
+
+def _check_loader(loader: Any) -> None:
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise TypeError("wrap the dataset first: DeviceLoader(DataLoader(dataset, batch_size=...))")
+    if isinstance(loader, str | bytes) or not (
+        isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    ):
+        raise TypeError(f"`loader` must be an iterable of batches, not a {type(loader).__name__}")
+
+
+def _as_list(transforms: Any) -> list[Transform]:
+    is_many = isinstance(transforms, Iterable) and (
+        not callable(transforms) or isinstance(transforms, nn.ModuleList)
+    )
+    listed = [] if transforms is None else [*transforms] if is_many else [transforms]
+    if strangers := [transform for transform in listed if not callable(transform)]:
+        raise TypeError(f"`transforms` takes functions from batch to batch, not {strangers[0]!r}")
+    return listed

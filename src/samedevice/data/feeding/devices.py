@@ -1,0 +1,46 @@
+"""Which device a loader's `device` argument means."""
+
+import os
+from itertools import chain
+
+import torch
+from torch import nn
+
+from samedevice.objects.move import Device, as_device
+
+Target = Device | nn.Module | None
+
+
+def checked(target: Target) -> torch.device | nn.Module | None:
+    return target if target is None or isinstance(target, nn.Module) else as_device(target)
+
+
+def resolve(target: Target) -> torch.device:
+    """The device as of now: a model may have moved, and a rank may have chosen its GPU."""
+    if isinstance(target, nn.Module):
+        first = next(chain(target.parameters(), target.buffers()), None)
+        if first is None:
+            name = type(target).__name__
+            raise ValueError(f"this {name} has no parameter or buffer to tell its device by")
+        return first.device
+    device = _default() if target is None else as_device(target)
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise RuntimeError(
+            f"cannot load batches onto {device}: PyTorch sees {count or 'no'} "
+            f"GPU{'s' * (count > 1)}; leave `device` out to use whatever there is"
+        )
+    return torch.device("cuda", _current_gpu()) if device.index is None else device
+
+
+def _default() -> torch.device:
+    if not (count := torch.cuda.device_count()):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    # A launcher may show each rank its own GPU alone.
+    return torch.device("cuda", _current_gpu() or int(os.environ.get("LOCAL_RANK", 0)) % count)
+
+
+def _current_gpu() -> int:
+    """Asking would start CUDA, which workers that are forked later could then not use."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

@@ -1,0 +1,44 @@
+"""Notices a field whose dtype changes from one batch to the next."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from samedevice.data.batching.errors import dtype_name
+from samedevice.data.batching.fields import FieldPath, field_name, tensor_fields
+
+_MOST_WARNINGS = 4  # a batch that is a list of samples has a field for each
+_MOST_FIELDS = 1024  # and one that is keyed by ids has new fields for ever
+
+
+class DriftWatch:
+    def __init__(self) -> None:
+        self._dtypes: dict[FieldPath, torch.dtype] = {}
+        self._reported: set[FieldPath] = set()
+
+    def see(self, batch: Any, number: int) -> None:
+        for path, tensor in tensor_fields(batch):
+            before = self._dtypes.get(path)
+            if before is tensor.dtype or path in self._reported or not tensor.numel():
+                continue
+            if before is None:
+                if len(self._dtypes) < _MOST_FIELDS:
+                    self._dtypes[path] = tensor.dtype
+            elif len(self._reported) < _MOST_WARNINGS:
+                self._reported.add(path)
+                warnings.warn(_notice(path, before, tensor.dtype, number), stacklevel=3)
+
+
+def _notice(path: FieldPath, before: torch.dtype, now: torch.dtype, number: int) -> str:
+    name = field_name(path)
+    try:
+        wider = torch.promote_types(before, now)
+    except RuntimeError:  # torch does not promote uint16, uint32 and uint64
+        wider = torch.int64
+    subject, option = ("the data", wider) if name == "" else (f"field {name!r}", {name: wider})
+    return (
+        f"the dtype of {subject} drifts: {dtype_name(before)} at first, {dtype_name(now)} in batch "
+        f"{number}; collate_fn=samedevice.Collate(dtype={option}) holds it steady, and "
+        "samedevice.audit(dataset) finds the odd samples"
+    )

@@ -1,0 +1,99 @@
+"""Where batches come from: the twin of a DataLoader, or any other iterable."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe, default_collate
+
+from samedevice.compat import loaders
+from samedevice.data.batching import memory
+from samedevice.data.batching.provenance import describe_sample
+from samedevice.data.collation import collate, joiner_of
+from samedevice.data.feeding.fetching import IDLE, Batcher, Reader
+
+
+class Feed:
+    """An iterable of which nothing is known."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader: Any = loader
+        # Whoever can save its position must not be a batch ahead of the user.
+        self.keeps_position = hasattr(loader, "state_dict")
+
+    @property
+    def makes_own_batches(self) -> bool:
+        """Whether nobody else holds the memory of a batch."""
+        return False
+
+    def start(self, device: torch.device) -> Iterator[Any]:
+        return iter(self.loader)  # type: ignore[no-any-return]
+
+    def abandon(self, batches: Iterator[Any], error: BaseException) -> None:
+        """End an epoch that cannot go on."""
+
+
+class LoaderFeed(Feed):
+    """A DataLoader, run through a twin that has our collation and perhaps another sampler."""
+
+    def __init__(self, loader: DataLoader[Any], order: dict[str, Any]) -> None:
+        super().__init__(loader)
+        self._is_plain = loaders.iterates_plainly(loader)
+        self._outfit = _Outfit(self.keeps_position)
+        apart = bool(order) or not self.keeps_position
+        self.loader = loaders.twin_of(loader, order, self._outfit, apart)
+
+    @property
+    def collate_fn(self) -> Any:
+        return _collate_fn(self.loader)
+
+    @property
+    def makes_own_batches(self) -> bool:
+        stacks = self.loader.batch_sampler is not None and joiner_of(self.collate_fn) is not None
+        return self._is_plain and stacks
+
+    def start(self, device: torch.device) -> Iterator[Any]:
+        self._outfit.device = device
+        loaders.drop_broken_workers(self.loader)
+        if device.type == "cuda" and self.loader.pin_memory and self.loader.num_workers:
+            with torch.cuda.device(device):  # the pinning thread would open the first GPU too
+                return super().start(device)
+        return super().start(device)
+
+    def abandon(self, batches: Iterator[Any], error: BaseException) -> None:
+        iterator = batches if self._is_plain else loaders.latest_iterator(self.loader)
+        if loaders.is_worker_death(error) and (reader := self._outfit.reader) is not None:
+            for worker in loaders.ended_workers(iterator):
+                if (index := int(reader.progress[worker])) != IDLE:
+                    sample = describe_sample(reader.dataset, index)
+                    error.add_note(f"worker {worker} died while reading {sample}")
+        loaders.stop_workers(self.loader, iterator)
+
+
+def _collate_fn(loader: DataLoader[Any]) -> Any:
+    is_default = loader.collate_fn is default_collate and loader.batch_sampler is not None
+    return collate if is_default else loader.collate_fn
+
+
+class _Outfit:
+    """What torch's iterator is made with. A subclass's `__iter__` sees none of it."""
+
+    def __init__(self, keeps_position: bool) -> None:
+        self._keeps_position = keeps_position
+        self.device = torch.device("cpu")
+        self.reader: Reader | None = None
+
+    def __call__(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        collate_fn, workers = _collate_fn(loader), loader.num_workers
+        to_gpu = self.device.type == "cuda"
+        allocate = partial(memory.pinned, self.device) if to_gpu else memory.private
+        outfit: dict[str, Any] = {"collate_fn": Batcher(collate_fn, allocate, workers)}
+        if to_gpu and not workers:
+            outfit["pin_memory"] = False  # we pin, and unlike torch pass over what is on a GPU
+        # Torch treats these datasets by their type, and saves the state of a stateful loader's.
+        if not (isinstance(loader.dataset, IterableDataset | MapDataPipe) or self._keeps_position):
+            self.reader = Reader(loader.dataset, joiner_of(collate_fn) is not None, workers)
+            outfit["dataset"] = self.reader
+            outfit["worker_init_fn"] = partial(self.reader.start_worker, loader.worker_init_fn)
+        return outfit

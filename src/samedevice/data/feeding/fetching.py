@@ -1,0 +1,142 @@
+"""What torch's iterator gets in place of the loader's dataset and collate function."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import Subset, get_worker_info
+
+from samedevice.compat.frames import running_fetch
+from samedevice.compat.loaders import set_worker_dataset
+from samedevice.data.batching import memory
+from samedevice.data.batching.errors import Misfit
+from samedevice.data.batching.memory import Allocate
+from samedevice.data.batching.provenance import (
+    Source,
+    StandIn,
+    describe_failure,
+    describe_samples,
+)
+from samedevice.data.collation import joiner_of
+from samedevice.data.feeding.npy_batches import Unread
+from samedevice.data.feeding.parcels import Receiver, Sender
+
+IDLE = -1
+
+
+class Reader(StandIn):
+    """Reads a map-style dataset, and names the sample that fails."""
+
+    def __init__(self, dataset: Any, reads_files: bool, workers: int) -> None:
+        self.dataset = dataset
+        self.reads_files = reads_files
+        # The index that each worker is at, which is all that a crash leaves to tell by.
+        self.progress = memory.shared((workers,), torch.int64).fill_(IDLE)
+        self._reached: Any = [IDLE]
+
+    def start_worker(self, users_own: Callable[[int], None] | None, worker: int) -> None:
+        self._reached = memoryview(self.progress.numpy()[worker:])
+        set_worker_dataset(self.dataset)
+        if users_own is not None:
+            users_own(worker)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._each([index])[0]
+
+    def __getitems__(self, indices: Any) -> Any:
+        if self.reads_files and (unread := Unread.of(Source(self.dataset, indices))):
+            return unread
+        if not _reads_in_bulk(self.dataset):
+            return self._each(indices)
+        try:
+            return self.dataset.__getitems__(indices)
+        except Exception as error:
+            error.add_note(f"while reading {describe_samples(self.dataset, [*indices])}")
+            raise
+
+    def _each(self, indices: Any) -> list[Any]:
+        dataset, reached, samples = self.dataset, self._reached, []
+        for index in indices:
+            reached[0] = index if type(index) is int and index < 2**63 else IDLE
+            try:
+                samples.append(dataset[index])
+            except StopIteration as error:  # torch would take it for the end of the epoch
+                sample = describe_failure(dataset, index, error)
+                raise RuntimeError(f"the dataset raised StopIteration for {sample}") from error
+            except Exception as error:
+                error.add_note(f"while reading {describe_failure(dataset, index, error)}")
+                raise
+        reached[0] = IDLE
+        return samples
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    while type(dataset) is Subset:  # whose `__getitems__` only passes the indices on
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+class Batcher:
+    """Collates into the memory that suits the process, and sends off a worker's batches."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any], allocate: Allocate, workers: int) -> None:
+        self.collate_fn = collate_fn
+        self.allocate = allocate
+        self._receiver = Receiver(allocate) if workers else None
+        self._address = self._receiver and self._receiver.address
+        self._home = os.getpid()
+        self._sender: Sender | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_receiver": None}
+
+    def __call__(self, samples: Any) -> Any:
+        worker = get_worker_info()
+        if self._address is None or worker is None or os.getpid() == self._home:
+            return self._collate(samples, self.allocate)
+        self._sender = self._sender or Sender(self._address, worker.id)
+        return self._sender.send(partial(self._collate, samples))
+
+    def _collate(self, samples: Any, allocate: Allocate) -> Any:
+        joiner = joiner_of(self.collate_fn)
+        if joiner is None or not (isinstance(samples, list | Unread) and samples):
+            return self._users_own(samples)
+        try:
+            if isinstance(samples, Unread):
+                batch, misfits = samples.join(joiner, allocate)
+            else:
+                batch, misfits = joiner.join(samples, allocate)
+        except Misfit as misfit:
+            raise misfit.as_error(_source_of(samples)) from None
+        for skipped in misfits:
+            warnings.warn(skipped.as_notice(_source_of(samples)), stacklevel=1)
+        return batch
+
+    def _users_own(self, samples: Any) -> Any:
+        try:
+            return self.collate_fn(samples)
+        except StopIteration as error:
+            raise RuntimeError("collate_fn raised StopIteration") from error
+        except Exception as error:
+            if source := _source_of(samples):
+                error.add_note(f"while collating {describe_samples(*source)}")
+            raise
+
+
+def _source_of(samples: Any) -> Source | None:
+    if isinstance(samples, Unread):
+        return samples.source
+    caller = inspect.currentframe()
+    while caller and caller.f_globals["__package__"] == __package__:
+        caller = caller.f_back
+    fetch = running_fetch([caller] if caller else [])
+    if fetch is None or fetch.indices is None or not isinstance(samples, list):
+        return None
+    return Source(fetch.dataset, fetch.indices) if len(fetch.indices) == len(samples) else None

@@ -1,0 +1,64 @@
+"""Puts another sampler in the place of a DataLoader's."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+
+# What frameworks pass when they build a DataLoader again, in order to shard it.
+_REBUILT = {
+    "batch_sampler",
+    "batch_size",
+    "dataset",
+    "drop_last",
+    "multiprocessing_context",
+    "shuffle",
+}
+
+
+def reordering(loader: Any, sampler: Any, rebuilt: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of `loader` that must change for `sampler` to decide the order."""
+    if rebuilt and not ("dataset" in rebuilt and rebuilt.keys() <= _REBUILT):
+        name = min(rebuilt.keys() - _REBUILT or rebuilt)
+        raise TypeError(f"DeviceLoader takes no `{name}`; the DataLoader has the other options")
+    batch_sampler = rebuilt.get("batch_sampler")
+    if sampler is None and batch_sampler is None:
+        return {}
+    if not issubclass(type(loader), DataLoader):
+        raise TypeError(
+            f"`sampler` needs a DataLoader whose order can be changed, not a "
+            f"{type(loader).__name__}; give the sampler to the DataLoader that it was made from"
+        )
+    if batch_sampler is not None:
+        return {"batch_sampler": batch_sampler, "batch_size": None, "drop_last": False}
+    if isinstance(loader.dataset, IterableDataset):
+        raise ValueError("an iterable dataset decides its own order, so it takes no `sampler`")
+    sampler = _as_sampler(sampler, loader.dataset)
+    batches = loader.batch_sampler
+    if batches is None:
+        if isinstance(loader.sampler, BatchSampler) and not isinstance(sampler, BatchSampler):
+            return {"sampler": _around(sampler, loader.sampler, is_loaders_own=False)}
+        return {"sampler": sampler}
+    is_loaders_own = loader.batch_size is not None
+    return {"sampler": sampler, "batch_sampler": _around(sampler, batches, is_loaders_own)}
+
+
+def _as_sampler(sampler: Any, dataset: Any) -> Any:
+    if isinstance(sampler, str):
+        if sampler != "sequential":
+            raise ValueError(f'`sampler` takes a Sampler or "sequential", not {sampler!r}')
+        return SequentialSampler(dataset)
+    if isinstance(sampler, Iterator):
+        raise TypeError("`sampler` is an iterator, which would leave the second epoch empty")
+    if not isinstance(sampler, Iterable):
+        raise TypeError(f'`sampler` takes a Sampler or "sequential", not {sampler!r}')
+    return sampler
+
+
+def _around(sampler: Any, batches: Any, is_loaders_own: bool) -> BatchSampler:
+    cls = type(batches)
+    if not (cls is BatchSampler or (is_loaders_own and issubclass(cls, BatchSampler))):
+        raise ValueError(f"the loader's {cls.__name__} decides the order, so `sampler` cannot")
+    if isinstance(sampler, BatchSampler):
+        raise TypeError("`sampler` must give single indices, as the loader makes the batches")
+    return cls(sampler, batches.batch_size, batches.drop_last)
