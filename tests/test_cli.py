@@ -207,11 +207,18 @@ def test_bad_input_gets_one_clear_line(write, tmp_path, words, message):
     assert script.read_text() == "print('ran')"
 
 
-def test_a_bug_of_ours_is_not_a_clean_result(write):
-    sabotage = "import samedevice.diagnosis.diagnose as d; d.Scene = None\n"
-    done = samedevice("check", write(sabotage + FAULT))
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "import samedevice.diagnosis.diagnose as d; d.Scene = None\n",
+        "import samedevice.runtime.healer as h; del h.Healer._faults_to_heal\n",
+    ],
+    ids=["in the analysis", "on the path of a call"],
+)
+def test_a_bug_of_ours_is_not_a_clean_result(write, sabotage):
+    done = samedevice("check", "--exit-zero", write(sabotage + FAULT))
     assert done.returncode == 2
-    assert "samedevice failed" in done.stderr
+    assert "Please report this traceback with: samedevice " in done.stderr
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")

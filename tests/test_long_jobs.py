@@ -4,6 +4,8 @@ import io
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import safetensors.torch
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from commands import samedevice
 from samedevice.runtime.cuts import short_passes
 from samedevice.runtime.saves import protected_saves
 from samedevice.runtime.scratch import Scratch
@@ -194,3 +197,41 @@ def test_open_still_acts_like_a_builtin(scratch):
         holder.opener("best", "rb").close()
         assert pickle.loads(pickle.dumps(open)) is open is io.open
     assert open is original
+
+
+LONG_JOB = """
+import time, torch
+for batch in torch.utils.data.DataLoader(range(10**9)):
+    batch.cuda() + torch.ones(1)
+torch.save({"w": torch.ones(2)}, "best.pt")
+print(torch.load("best.pt")["w"].sum().item(), flush=True)
+while True:
+    try:
+        time.sleep(60)
+    except Exception:
+        pass
+"""
+
+
+def test_a_long_job_is_cut_stopped_and_kept_from_the_old_weights(tmp_path):
+    (tmp_path / "train.py").write_text(LONG_JOB)
+    (tmp_path / "pyproject.toml").write_text("[tool.samedevice]\nsteps = 100\ntimeout = 3")
+    torch.save(OLD, tmp_path / "best.pt")
+    done = samedevice("check", "--steps", 2, "train.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (3, "2.0\n")
+    assert "1 error (hit 2 times); train.py did not finish" in done.stderr
+    assert "ended after 2 batches; the program was stopped after 3 s\n" in done.stderr
+    assert "left as it was: best.pt\n" in done.stderr
+    assert torch.load(tmp_path / "best.pt")["w"].sum() == 0
+
+
+def test_on_a_terminal_a_finding_shows_before_the_program_ends(tmp_path):
+    pty = pytest.importorskip("pty")
+    script = tmp_path / "train.py"
+    script.write_text("import sys, torch\ntorch.ones(1).cuda().numpy()\nsys.stderr.write('end\\n')")
+    reader, writer = pty.openpty()
+    words = [sys.executable, "-m", "samedevice", "check", "--color", "never", script]
+    subprocess.run(words, stderr=writer, timeout=180)
+    with os.fdopen(writer), os.fdopen(reader) as terminal:
+        first, second = terminal.readline(), terminal.readline()
+    assert (first.startswith("error[gpu-tensor-on-host]"), second) == (True, "end\n")

@@ -24,6 +24,9 @@ _UNTOLD = pytest.StashKey[str]()
 class Faults(pytest.fail.Exception, RuntimeError):  # type: ignore[name-defined, misc]
     """A RuntimeError too, so that `xfail(raises=RuntimeError)` means what it does on CUDA."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text, pytrace=False)
+
 
 class Checks:
     def __init__(self, config: pytest.Config) -> None:
@@ -145,7 +148,7 @@ class Checks:
     def _fail_on_faults(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         if text := self._conclude(item):
-            raise Faults(text, pytrace=False) from None
+            raise Faults(text) from None
 
     def _conclude(self, item: pytest.Item) -> str:
         text = ""

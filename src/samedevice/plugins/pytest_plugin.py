@@ -51,7 +51,7 @@ def _checks(config: pytest.Config) -> "Checks":
         from samedevice.plugins.pytest_checks import Checks
 
         config.pluginmanager.register(Checks(config), _CHECKS)
-    checks: Checks = config.pluginmanager.getplugin(_CHECKS)  # type: ignore[assignment]
+    checks: Checks = config.pluginmanager.getplugin(_CHECKS)
     return checks
 
 

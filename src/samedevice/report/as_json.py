@@ -6,6 +6,7 @@ from typing import Any
 
 from samedevice.findings.location import Location
 from samedevice.findings.records import Finding, Help, Report
+from samedevice.report.excerpt import RUNNER_COMMAND
 
 SCHEMA = 1
 
@@ -25,7 +26,12 @@ def as_json(report: Report) -> str:
         "unchecked": report.unchecked,
         "failures": report.failures,
     }
-    return json.dumps(document, indent=2) + "\n"
+    return inert_json(document)
+
+
+def inert_json(document: object) -> str:
+    """In ASCII, and safe to print in the log of a CI runner."""
+    return RUNNER_COMMAND.sub(r"\1\\u005b", json.dumps(document, indent=2)) + "\n"
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

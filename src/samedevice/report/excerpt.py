@@ -1,6 +1,7 @@
 """Source lines with labelled spans under them, in plain ASCII that survives a paste."""
 
 import linecache
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from samedevice.findings.records import Edit, Label
 
 LONGEST_LINE = 160
+# Runners obey `##[error]`, `##vso[...]` and the like anywhere in a line.
+RUNNER_COMMAND = re.compile(r"(##\w*)\[")
 
 
 class Piece(NamedTuple):
@@ -20,7 +23,7 @@ Line = list[Piece]
 
 def printable(text: str) -> str:
     """The user's text, without anything that a terminal or a CI runner would obey."""
-    text = text.replace("\t", "    ").replace("##[", "##\\[")
+    text = RUNNER_COMMAND.sub(r"\1\\[", text.replace("\t", "    "))
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -15,6 +15,7 @@ from samedevice.findings import pages
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Finding, Help, Report
+from samedevice.report.as_json import inert_json
 from samedevice.report.baseline import Fingerprint
 from samedevice.report.excerpt import printable
 from samedevice.report.paths import is_in_project, portable
@@ -41,7 +42,7 @@ def as_sarif(report: Report, root: Path) -> str:
         "columnKind": "unicodeCodePoints",
         "results": [results.result(finding) for finding in in_order],
     }
-    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    return inert_json({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
 
 
 def _rule(rule: Rule) -> Json:
