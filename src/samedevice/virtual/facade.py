@@ -25,6 +25,7 @@ _WITHOUT_EFFECT = (
     " reset_accumulated_host_memory_stats reset_peak_host_memory_stats"
 )
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
+_NCCL_VERSION = (2, 30, 7)
 _NO_UUID = UUID(int=0)
 
 
@@ -142,8 +143,8 @@ def simulate_facade(machine: Machine) -> None:
         patches.replace(torch.cuda.nvtx, name, _nothing)
     for name in ("start", "stop"):
         patches.replace(torch.cuda.profiler, name, _nothing)
-    if not torch.backends.cuda.is_built():
-        patches.replace(torch.cuda.nccl, "version", _refusal("The version of NCCL"))
+    if not torch.backends.cuda.is_built():  # torch asks whenever a collective fails
+        patches.replace(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
     for name in filter(vars(torch.cuda).__contains__, _NOT_SIMULATED.split()):
         target = getattr(torch.cuda, name)
         door = Seam(target, "__new__") if isinstance(target, type) else Seam(torch.cuda, name)
