@@ -1,0 +1,156 @@
+"""`audit`: find the samples that would break a batch, before training does."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from samedevice.data.auditing.ranks import is_first_rank, rank_count, shared_among_ranks
+from samedevice.data.auditing.records import AuditReport, Sample
+from samedevice.data.auditing.scanning import Advance, progress_bar, scan
+from samedevice.data.auditing.sources import FileReader, Files, Indexed, files_of, tally_stream
+from samedevice.data.auditing.tally import Tallies, Tally, merged
+from samedevice.data.auditing.text import printable
+from samedevice.data.auditing.verdict import Verdict
+from samedevice.data.collation import joiner_of
+from samedevice.data.files.allowance import Allow, Allowance
+
+
+class NotAuditable(ValueError):
+    """The arguments of an audit make no sense."""
+
+
+def audit(
+    data: Any,
+    *,
+    headers_only: bool = False,
+    workers: int | None = None,
+    limit: int | None = None,
+    allow: Allow = (),
+    shard: bool = True,
+) -> AuditReport:
+    """Read every sample, and report those that are unlike the rest.
+
+    >>> import numpy as np
+    >>> audit([np.int16([1, 2]), np.int16([3, 4]), np.float32([0.5, 6])]).collate
+    Collate(dtype=torch.float32)
+
+    Args:
+        data: A dataset, a DataLoader, a folder, a glob pattern or a list of paths.
+        headers_only: Read dtypes, shapes and devices but no values. For files and `FileDataset`.
+        workers: The number of worker processes. By default one for each core.
+        limit: Stop after this many samples.
+        allow: The classes that files may use, as in `load`.
+        shard: Under `torchrun`, share the work among the ranks. Each gets the whole report.
+            Pass False where each rank has different data.
+    """
+    return Auditor(headers_only, workers, limit, allow, shard).audit(data)
+
+
+class Auditor:
+    def __init__(
+        self, headers_only: bool, workers: int | None, limit: int | None, allow: Allow, shard: bool
+    ) -> None:
+        for name, value, least in (("workers", workers, 0), ("limit", limit, 1)):
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise NotAuditable(f"`{name}` is a whole number from {least} up, not {value!r}")
+        self._workers, self._limit = workers, limit
+        self._reader = FileReader(Allowance(allow), headers_only)
+        self._shards = rank_count() if shard else 1
+
+    def audit(self, data: Any, name: str | None = None) -> AuditReport:
+        if isinstance(data, str | os.PathLike):
+            return self._of_files(os.fspath(data))
+        if (
+            isinstance(data, list | tuple)
+            and data
+            and all(isinstance(p, str | os.PathLike) for p in data)
+        ):
+            return self._of_files([*map(os.fspath, data)])
+        return self._of_dataset(data, name)
+
+    def _of_files(self, where: str | list[str]) -> AuditReport:
+        files = Files(where, self._reader, self._limit)
+        groups = files.groups(self._tallies(files))
+        notes = []
+        if len(groups) > 1:
+            notes.append(
+                "files are compared within each table; a glob compares all that it matches"
+            )
+        return self._report(groups, Verdict("file", files.sample), notes)
+
+    def _of_dataset(self, dataset: Any, name: str | None) -> AuditReport:
+        joiner, collates, start_worker, notes = None, True, None, []
+        if isinstance(loader := dataset, DataLoader):
+            dataset, joiner = loader.dataset, joiner_of(loader.collate_fn)
+            collates = joiner is not None or loader.collate_fn is default_collate
+            start_worker = loader.worker_init_fn
+            if not collates:
+                notes.append("the loader has its own collation, so samples were not compared")
+        name = name or type(dataset).__name__
+        is_indexed = _is_indexed(dataset)
+        if is_indexed and not len(dataset):
+            raise NotAuditable(f"{name} has no samples")
+        reader = self._reader if self._reader.headers_only else None
+        if reader and not (is_indexed and files_of(dataset, 0)):
+            raise NotAuditable(f"{name} has no headers to read: only files and a FileDataset do")
+        if reader:
+            notes.append("the dataset's transforms were not applied")
+        if is_indexed:
+            source = Indexed(dataset, name, reader, self._limit)
+            tally, sample = self._tallies(source, start_worker)[""], source.sample
+        else:
+            with progress_bar(printable(name), self._limit, is_first_rank()) as advance:
+                tally = tally_stream(_counting(itertools.islice(dataset, self._limit), advance))
+            sample = lambda entry, field: Sample(int(entry[0]), [], entry[1])  # noqa: E731
+            if not tally.count:
+                raise NotAuditable(f"{name} has no samples")
+        return self._report([(name, tally)], Verdict("sample", sample, joiner, collates), notes)
+
+    def _tallies(
+        self, source: Files | Indexed, start_worker: Callable[[int], None] | None = None
+    ) -> Tallies:
+        count = -(-source.count // self._shards)
+
+        def read(shard: int) -> Tallies:
+            items = source.items(shard, self._shards)
+            with progress_bar(printable(source.name), count, is_first_rank()) as advance:
+                return merged(scan(source, items, count, self._workers, advance, start_worker))
+
+        if self._shards == 1:
+            return read(0)
+        job = ascii((source.name, source.count, self._reader.headers_only))
+        return merged(shared_among_ranks(job, read))
+
+    def _report(
+        self, tallies: list[tuple[str, Tally]], verdict: Verdict, notes: list[str]
+    ) -> AuditReport:
+        if self._reader.headers_only:
+            notes.append("only headers were read: NaN, inf and damaged values went unchecked")
+        if sum(tally.count for _, tally in tallies) == self._limit:
+            notes.append(f"the audit stopped at its limit of {self._limit:,}")
+        judged = [verdict.on(name, tally) for name, tally in tallies]
+        findings = [finding for _, found in judged for finding in found]
+        return AuditReport([group for group, _ in judged], findings, notes)
+
+
+def _is_indexed(dataset: Any) -> bool:
+    if isinstance(dataset, Mapping):
+        raise NotAuditable("a mapping is no dataset; audit each of its values")
+    if isinstance(dataset, type):
+        raise NotAuditable(f"{dataset.__name__} is a class; audit an instance of it")
+    has_items = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    if has_items and isinstance(dataset, Sized):
+        return True
+    if isinstance(dataset, Iterable):
+        return False
+    name = type(dataset).__name__
+    raise NotAuditable(f"a {name} is no dataset: it needs __getitem__ and __len__, or __iter__")
+
+
+def _counting(samples: Iterable[Any], advance: Advance) -> Iterator[Any]:
+    for sample in samples:
+        yield sample
+        advance(1)

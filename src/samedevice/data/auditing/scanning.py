@@ -1,0 +1,147 @@
+"""Reads samples on every core, a chunk at a time, under a progress bar."""
+
+import itertools
+import multiprocessing
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from samedevice.data.auditing.sources import Files, Indexed, NeedsMainProcess
+from samedevice.data.auditing.tally import Tallies
+
+Advance = Callable[[int], None]
+
+_SAMPLES_PER_WORKER = 16  # fewer do not pay for starting it
+_CHUNKS_PER_WORKER = 32
+_LARGEST_CHUNK = 512
+_REDRAW_SECONDS = 0.1
+
+
+class WorkerDied(RuntimeError):
+    """A process that read samples was killed, or crashed."""
+
+
+def scan(
+    source: Files | Indexed,
+    items: Iterable[Any],
+    count: int,
+    workers: int | None,
+    advance: Advance,
+    start_worker: Callable[[int], None] | None,
+) -> Iterator[Tallies]:
+    """The tallies of `items`, of which there are about `count`, in their order."""
+    workers = _worker_count(count) if workers is None else workers
+    size = max(1, min(count // (_CHUNKS_PER_WORKER * max(workers, 1)), _LARGEST_CHUNK))
+    items = iter(items)
+    chunks = iter(lambda: list(itertools.islice(items, size)), [])
+    results = _from_workers(source, chunks, workers, start_worker) if workers else chunks
+    for result in results:
+        tallies = source.tally(result) if isinstance(result, list) else result
+        advance(sum(tally.count for tally in tallies.values()))
+        yield tallies
+
+
+def _worker_count(samples: int) -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    count = min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), samples // _SAMPLES_PER_WORKER)
+    return count if count > 1 and not multiprocessing.current_process().daemon else 0
+
+
+class _Chunks(Dataset[Any]):
+    """Gives a chunk's tallies, or the chunk back if the main process has to read it."""
+
+    def __init__(self, source: Files | Indexed, workers: int) -> None:
+        self._source = source
+        self.reading = torch.full((workers,), -1, device="cpu").share_memory_()
+
+    def __getitem__(self, chunk: list[Any]) -> Tallies | list[Any]:
+        try:
+            return self._source.tally(self._noted(chunk) if type(chunk[0]) is int else chunk)
+        except NeedsMainProcess:
+            return chunk
+
+    def _noted(self, indices: list[int]) -> Iterator[Any]:
+        worker = get_worker_info()
+        assert worker is not None
+        reading = self.reading.numpy()
+        for index in indices:
+            reading[worker.id] = index
+            yield index
+        reading[worker.id] = -1
+
+
+def _from_workers(
+    source: Files | Indexed,
+    chunks: Iterator[list[Any]],
+    workers: int,
+    start_worker: Callable[[int], None] | None,
+) -> Iterator[Tallies | list[Any]]:
+    """A DataLoader's workers, so that a dataset meets what it will meet in training."""
+    dataset = _Chunks(source, workers)
+    with warnings.catch_warnings(), torch.device("cpu"):
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=chunks,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=start_worker,
+            generator=torch.Generator(),  # leaves the caller's random stream alone
+        )
+        results = iter(loader)
+    try:
+        yield from results
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        suspects = " or ".join(str(index) for index in dataset.reading.tolist() if index >= 0)
+        where = f" at sample {suspects}" if suspects else ""
+        raise WorkerDied(
+            f"a worker died{where} of {source.name}: {error.__cause__ or error}"
+        ) from None
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+@contextmanager
+def progress_bar(name: str, total: int | None, is_wanted: bool) -> Iterator[Advance]:
+    """On standard error if that is a terminal, or in a notebook."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    if not (is_wanted and (console.is_interactive or console.is_jupyter)):
+        yield lambda count: None
+        return
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        auto_refresh=False,  # its thread could hold a lock while a worker is forked
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task, drawn = bar.add_task(name, total=total), 0.0
+
+    def advance(count: int) -> None:
+        nonlocal drawn
+        bar.advance(task, count)
+        if (now := time.monotonic()) - drawn > _REDRAW_SECONDS:
+            drawn = now
+            bar.refresh()
+
+    with bar:
+        yield advance

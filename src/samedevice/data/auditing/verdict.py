@@ -1,0 +1,163 @@
+"""Turns the tally of a group into its table, its findings and the `Collate` that they call for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from samedevice.data.auditing.extents import Extent
+from samedevice.data.auditing.faults import Fault, Judge, shape_name
+from samedevice.data.auditing.records import AuditFinding, Field, Group, Sample
+from samedevice.data.auditing.tally import DEEPEST, MOST_FIELDS, Cases, Entry, FieldTally, Tally
+from samedevice.data.auditing.traits import Traits
+from samedevice.data.batching.errors import dtype_name
+from samedevice.data.batching.fields import FieldPath, field_name
+from samedevice.data.batching.joiner import Joiner
+from samedevice.data.collation import Collate
+from samedevice.data.files.listing import natural_key
+
+_MOST_SHAPES = 4
+_OF_COLLATION = ("dtype", "shape", "structure", "none", "unsupported", "layout")
+_ADVICE_FOR_UNREADABLE = {
+    "deserialize object on": "these were saved from a GPU; read them with `samedevice.load`",
+    "allow=": "`samedevice audit` takes these names as `--allow NAME`, and `audit` as `allow=`",
+    "`load` reads": "for other formats, audit the dataset that reads them: `module:dataset`",
+}
+
+
+class Verdict:
+    """`joiner` is the `Collate` in use. Without `collates`, the user's own function is."""
+
+    def __init__(
+        self,
+        noun: str,
+        sample: Callable[[Entry, FieldPath], Sample],
+        joiner: Joiner | None = None,
+        collates: bool = True,
+    ) -> None:
+        self._noun, self._sample, self._joiner, self._collates = noun, sample, joiner, collates
+
+    def on(self, name: str, tally: Tally) -> tuple[Group, list[AuditFinding]]:
+        faults: list[tuple[FieldPath, Fault]] = []
+        notes = []
+        if tally.unreadable.count:
+            faults.append(((), self._unreadable(tally)))
+        for path, field in tally.fields.items():
+            for fault in Judge(field, self._noun).faults():
+                # A file may hold anything, as long as the dataset does not pass it on.
+                if fault.kind == "unsupported" and self._noun == "file":
+                    continue
+                if self._collates or fault.kind not in _OF_COLLATION:
+                    faults.append((path, fault))
+        if tally.has_more_fields:
+            notes.append(f"only {MOST_FIELDS:,} fields were checked, to a depth of {DEEPEST}")
+        left = [
+            (path, f) for path, f in faults if not self._is_met(f, path, tally.fields.get(path))
+        ]
+        collate = None
+        if any(fault.options is not None for _, fault in left):
+            collate = self._collate(left)
+            if self._noun == "file":
+                notes += _notes_on_files(tally, left)
+        has_parts = {path[:-1] for path in tally.fields if path}
+        fields = [
+            _summary(path, field) for path, field in tally.fields.items() if path not in has_parts
+        ]
+        group = Group(name, tally.count, self._noun, fields, collate, notes)
+        return group, [self._finding(name, path, fault) for path, fault in left]
+
+    def _unreadable(self, tally: Tally) -> Fault:
+        cases = tally.unreadable
+        message = f"{cases.count:,} of {tally.count:,} {self._noun}{'s' * (tally.count != 1)}"
+        reasons = " ".join(reason for _, reason in cases.listed)
+        advice = next(
+            (text for sign, text in _ADVICE_FOR_UNREADABLE.items() if sign in reasons), None
+        )
+        return Fault("unreadable", f"{message} cannot be read", cases, help=advice)
+
+    def _is_met(self, fault: Fault, path: FieldPath, field: FieldTally | None) -> bool:
+        """Whether the `Collate` in use deals with the fault already."""
+        if (joiner := self._joiner) is None or fault.options is None or field is None:
+            return False
+        if "dtype" in fault.options:
+            dtype = joiner.dtype.of(path)
+            return dtype is not None and (joiner.skip_bad or Judge(field, "").holds_all(dtype))
+        if fault.can_be_padded and joiner.pad.of(path) is not None:
+            return True
+        return (joiner.skip_bad and fault.can_be_skipped) or not fault.options
+
+    def _collate(self, faults: list[tuple[FieldPath, Fault]]) -> Collate:
+        joiner = self._joiner or Joiner()
+        options: dict[str, Any] = {"skip_bad": joiner.skip_bad}
+        for option in (joiner.dtype, joiner.pad):
+            given = option.given
+            named = given if isinstance(given, dict) else option.by_name
+            named = {str(name): (name, value) for name, value in named.items()}
+            for path, fault in faults:
+                if option.option in (fault.options or {}):
+                    name = field_name(path)
+                    named[str(name)] = name, (fault.options or {})[option.option]
+            values = dict(named.values())
+            options[option.option] = values[""] if [*values] == [""] else values or None
+        options["skip_bad"] |= any("skip_bad" in (fault.options or {}) for _, fault in faults)
+        return Collate(**options)
+
+    def _finding(self, group: str, path: FieldPath, fault: Fault) -> AuditFinding:
+        entries = sorted(fault.cases.listed, key=lambda entry: natural_key(str(entry[0])))
+        samples = [self._sample(entry, path) for entry in entries]
+        return AuditFinding(
+            fault.kind,
+            group,
+            field_name(path),
+            fault.message,
+            fault.cases.count,
+            samples,
+            fault.collation,
+            fault.help,
+        )
+
+
+def _notes_on_files(tally: Tally, faults: list[tuple[FieldPath, Fault]]) -> list[str]:
+    notes = []
+    if any(not path and {"dtype", "pad"} & {*(fault.options or ())} for path, fault in faults):
+        notes.append("where such a file is one field of a sample, name it: dtype={'image': ...}")
+    unfit = [
+        repr(field_name(path))
+        for path, field in tally.fields.items()
+        if any(fault.kind == "unsupported" for fault in Judge(field, "file").faults())
+    ]
+    if unfit:
+        notes.append(f"the dataset must convert or drop {', '.join(unfit)}: no batch can hold it")
+    return notes
+
+
+def _summary(path: FieldPath, field: FieldTally) -> Field:
+    def counts(trait: Callable[[Traits], str | None]) -> dict[str, int]:
+        return {name: cases.count for name, cases in field.by(trait).items()}
+
+    whole = Extent()
+    for dtype, extent in field.extents.items():
+        if not dtype.is_complex:
+            whole.merge(extent)
+    is_known = whole.low <= whole.high
+    return Field(
+        field_name(path),
+        field.count,
+        counts(lambda traits: traits.type),
+        counts(lambda traits: traits.dtype and dtype_name(traits.dtype)),
+        _shape_counts(field),
+        counts(lambda traits: traits.device),
+        whole.low if is_known else None,
+        whole.high if is_known else None,
+    )
+
+
+def _shape_counts(field: FieldTally) -> dict[str, int]:
+    """Many shapes are summed up as ranges, such as (3, 100..512)."""
+    shapes = field.by(lambda traits: traits.shape)
+    if len(shapes) <= _MOST_SHAPES:
+        return {shape_name(shape): cases.count for shape, cases in shapes.items()}
+    counts = {}
+    ranks: dict[int, Cases] = field.by(lambda t: None if t.shape is None else len(t.shape))
+    for ndim, cases in ranks.items():
+        sizes = [f"{a}..{b}" if a < b else f"{a}" for a, b in zip(*field.bounds(ndim), strict=True)]
+        counts[f"({', '.join(sizes)}{',' * (ndim == 1)})"] = cases.count
+    return counts
