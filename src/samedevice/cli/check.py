@@ -48,15 +48,17 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
         "check",
         help="find every device and dtype fault in one run",
-        description="Run PROGRAM for real on a virtual GPU, past each fault, and report them all."
-        " Weights that it saved earlier are not replaced; its other writes happen.",
+        description="Run PROGRAM on a virtual GPU, past each fault, and report them all."
+        " This is no sandbox: existing weights are not replaced, but its other writes happen.",
         epilog="Exit status: 0 clean, 1 errors found, 2 usage or our own failure,"
         " 3 the program did not finish.",
         allow_abbrev=False,
     )
     add_run_arguments(parser)
     parser.add_argument("--real", action="store_true", help="use the machine's own GPUs")
-    parser.add_argument("--format", choices=["full", "concise", *_DOCUMENTS], default="full")
+    parser.add_argument(
+        "--format", choices=["full", "concise", *_DOCUMENTS], default="full", help="default: full"
+    )
     parser.add_argument("--output", metavar="FILE", help="write the report here, not to stderr")
     parser.add_argument("--baseline", metavar="FILE", help="hide the findings that it lists")
     parser.add_argument(

@@ -23,7 +23,7 @@ DID_NOT_FINISH = 3
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--virtual-gpus", type=gpu_count, metavar="N", help="default: 1")
+    parser.add_argument("--virtual-gpus", type=gpu_count, metavar="N", help="how many (default: 1)")
     parser.add_argument(
         "--steps", type=step_count, metavar="N", help="end each DataLoader pass after N batches"
     )

@@ -49,10 +49,13 @@ def as_usage_errors() -> Iterator[None]:
 
 
 def add_color_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto")
+    parser.add_argument(
+        "--color", choices=["auto", "always", "never"], default="auto", help="default: auto"
+    )
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     parser.add_argument("-v", "--verbose", action="store_true", help="add PyTorch's own messages")
     parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
     parser.add_argument(

@@ -24,6 +24,8 @@ _UNTOLD = pytest.StashKey[str]()
 class Faults(pytest.fail.Exception, RuntimeError):  # type: ignore[name-defined, misc]
     """A RuntimeError too, so that `xfail(raises=RuntimeError)` means what it does on CUDA."""
 
+    __module__ = "builtins"  # as pytest's own, to leave the summary's line to the finding
+
     def __init__(self, text: str) -> None:
         super().__init__(text, pytrace=False)
 

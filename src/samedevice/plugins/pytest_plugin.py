@@ -1,5 +1,8 @@
 """The entry point of pytest. It imports torch only when a run or a test asks for a GPU."""
 
+# Every run of pytest loads this, also of versions that lack the types named here.
+from __future__ import annotations
+
 import argparse
 from typing import TYPE_CHECKING
 
@@ -46,7 +49,7 @@ def _obey_flags(config: pytest.Config, flags: argparse.Namespace) -> None:
         raise pytest.UsageError("--virtual-gpus needs --samedevice")
 
 
-def _checks(config: pytest.Config) -> "Checks":
+def _checks(config: pytest.Config) -> Checks:
     if not config.pluginmanager.has_plugin(_CHECKS):
         from samedevice.plugins.pytest_checks import Checks
 
@@ -72,7 +75,7 @@ def pytest_testnodedown(node: object) -> None:
 
 
 @pytest.fixture
-def virtual_gpu(request: pytest.FixtureRequest) -> "torch.device":
+def virtual_gpu(request: pytest.FixtureRequest) -> torch.device:
     """The device `cuda:0`. A test that asks for it is checked as if marked `samedevice`."""
     import torch
 
