@@ -4,42 +4,18 @@ Each figure is a ratio of the best times of interleaved rounds, on one thread.
 """
 
 import contextlib
-import time
 from collections.abc import Callable
 
 import torch
+from timing import EmptyMode, best_times, timer
 from torch import nn
 
 import samedevice
 
 
-class EmptyMode(torch.overrides.TorchFunctionMode):
-    """The floor: what watching every call costs before doing anything."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
-
-
 class Noise(nn.Module):
     def forward(self, x):
         return x + 0.1 * torch.randn(x.shape[-1], device=x.device)
-
-
-def best_times(contestants: list[Callable[[], float]], rounds: int) -> list[float]:
-    times = [[contestant() for contestant in contestants] for _ in range(rounds)]
-    return [min(column) for column in zip(*times, strict=True)]
-
-
-def timer(work: Callable[[], object], repeats: int, scope=contextlib.nullcontext):
-    def timed() -> float:
-        with scope():
-            work()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            return (time.perf_counter() - start) / repeats
-
-    return timed
 
 
 def tiny_operations() -> None:

@@ -93,7 +93,7 @@ def test_composite_operators_are_taken_apart(scope):
 
 def test_autocast_kernels_reach_inside_composites_only_when_enabled():
     operator, x = dispatch.aten_operator("mm.default"), torch.ones(2, 2)
-    kernels = dispatch.AutocastKernels({operator: lambda a, b: -operator(a, b)})
+    kernels = dispatch.AutocastKernels({operator: lambda args, kwargs: -operator(*args)})
     try:
         with kernels.enabled():
             inside = F.linear(x, x)

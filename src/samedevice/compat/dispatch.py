@@ -13,6 +13,7 @@ _Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
 # No device of a CPU-only program has this key, so the kernels on it run only when we say so.
 _SPARE_KEY = "AutocastIPU"
+_CPU_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
@@ -89,10 +90,13 @@ def _is_composite(operator: OpOverload) -> bool:
 
 
 class AutocastKernels:
-    """Python kernels at the level where autocast works, so that composite operators reach them."""
+    """Python kernels at the level where autocast works, so that composite operators reach them.
+
+    Each is called as `kernel(args, kwargs)`.
+    """
 
     def __init__(self, kernels: dict[OpOverload, Callable[..., Any]]) -> None:
-        self._key = torch._C._dispatch_key_parse(_SPARE_KEY)
+        self._keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_SPARE_KEY))
         self._everything = torch.library.Library("_", "IMPL")
         self._everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
         self._aten = torch.library.Library("aten", "IMPL")
@@ -100,14 +104,13 @@ class AutocastKernels:
             self._aten.impl(operator, functools.partial(self._run, kernel), _SPARE_KEY)
 
     def _run(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(self._key)):
-            return kernel(*args, **kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(self._keys):
+            return kernel(args, kwargs)
 
     def enabled(self) -> AbstractContextManager[None]:
-        keys = torch._C
-        included = keys._dispatch_tls_local_include_set().add(self._key)
-        excluded = keys._dispatch_tls_local_exclude_set().remove(self._key).add(_Key.AutocastCPU)
-        return keys._ForceDispatchKeyGuard(included, excluded)
+        included = torch._C._dispatch_tls_local_include_set() | self._keys
+        excluded = (torch._C._dispatch_tls_local_exclude_set() - self._keys) | _CPU_AUTOCAST
+        return torch._C._ForceDispatchKeyGuard(included, excluded)
 
     def remove(self) -> None:
         self._aten._destroy()
@@ -115,5 +118,4 @@ class AutocastKernels:
 
 
 def without_cpu_autocast() -> AbstractContextManager[None]:
-    keys = torch._C.DispatchKeySet(_Key.AutocastCPU)
-    return torch._C._ExcludeDispatchKeyGuard(keys)
+    return torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)

@@ -34,7 +34,7 @@ FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
 
 def is_active(mode: object) -> bool:
-    return modes_enabled() and any(_mode_at(level) is mode for level in range(_depth()))
+    return modes_enabled() and mode in map(_mode_at, range(_depth()))
 
 
 def remove_mode(mode: object) -> None:

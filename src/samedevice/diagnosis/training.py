@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.diagnose import finding_of
@@ -43,12 +41,9 @@ class TrainingAudit:
         self._registry = registry
         self._suspects: dict[object, _Suspect] = {}
         self._cleared: set[object] = set()
-        self._steps = WeakIdKeyDictionary()
 
-    def stepping(self, optimizer: Optimizer) -> None:
-        steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        if steps & (steps - 1):  # look at steps 1, 2, 4, 8, ...
-            return
+    def look_around(self) -> None:
+        """Call before an optimizer steps, when the gradients are there."""
         claimed = self._review()
         scene = Scene()
         for parameter, cause in self._unclaimed(claimed, scene):

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.diagnosis.adoption import adopt_and_explain
 from samedevice.diagnosis.assertions import is_asserted
@@ -44,7 +43,6 @@ class Healer(Handler):
         self._diagnoser = Diagnoser(watch.registry)
         self._training = TrainingAudit(watch.registry)
         self._thread = _Thread()
-        self._state_versions = WeakIdKeyDictionary()
 
     def refused(self, call: Call, error: Exception) -> Any:
         for fault in self._faults_to_heal(call, error):
@@ -87,13 +85,15 @@ class Healer(Handler):
             self._record(findings)
 
     def stepping(self, optimizer: Optimizer) -> None:
-        fault = None
-        with self.analysing():
-            self._training.stepping(optimizer)
-            # State gets left behind only by a move, or by loading a new one.
-            version = (self.watch.registry.move_count, id(optimizer.state))
-            if self._state_versions.get(optimizer) != version:
-                self._state_versions[optimizer] = version
+        fault, notes = None, self.watch.registry.add_optimizer(optimizer)
+        if notes.steps.bit_count() == 1:  # steps 1, 2, 4, 8, ...
+            with self.analysing():
+                self._training.look_around()
+        # State gets left behind only by a move, or by loading a new one.
+        version = (self.watch.registry.move_count, id(getattr(optimizer, "state", None)))
+        if notes.state_version != version:
+            notes.state_version = version
+            with self.analysing():
                 fault = state_left_behind(optimizer)
         if fault is not None and not self._is_asserted(RuntimeError()):
             findings = self._findings(fault)

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from samedevice.compat.tensors import holder_of
+from samedevice.compat.tensors import holder_of, storage_of
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
 from samedevice.watch.calls import Args, Kwargs, Runner
-from samedevice.watch.history import HOST, UNSURE, History, Place, history_of, is_placed
+from samedevice.watch.history import CPU, HOST, UNSURE, History, Place, history_of, is_placed
 
 _GETTERS = ("device", "is_cuda", "is_cpu", "grad", "_grad")
 
@@ -49,10 +50,11 @@ class Attributes:
 
     def _device(self, func: Any, args: Args, kwargs: Kwargs) -> torch.device:
         real: torch.device = func(*args)
-        if real.type != "cpu":
+        if real != CPU:
             return real
         history = seen(args[0])
-        return history.placed.lend(self._place(history).device)
+        place = self._place(history) if history.place is UNSURE else history.place
+        return history.placed.lend(place.device)
 
     def _device_index(self, func: Any, args: Args, kwargs: Kwargs) -> int:
         index = self._place(seen(args[0])).device.index
@@ -76,12 +78,22 @@ class Attributes:
 def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """The engine makes gradients out of our sight. Each is where its tensor is."""
     gradient: Tensor | None = func(*args)
-    if gradient is not None:
-        owner, own = seen(args[0]), history_of(gradient)
-        holder = holder_of(gradient)
-        is_assigned = hasattr(holder, "assigned") and not owner.place.provisional
-        if own is None or (own.place is not owner.place and not is_assigned):
-            tag(holder, owner)
+    if gradient is None:
+        return None
+    try:  # an optimizer asks several times a step for each parameter
+        if type(gradient) is Tensor and type(args[0]) is Parameter:
+            holder, owner = storage_of(gradient), storage_of(args[0]).history
+            own = holder.__dict__.get("history")
+            if own is None:
+                tag(holder, owner)
+            if own is None or own.place is owner.place:
+                return gradient
+    except (AttributeError, RuntimeError):  # no history, or no storage
+        pass
+    owner, own, holder = seen(args[0]), history_of(gradient), holder_of(gradient)
+    is_assigned = hasattr(holder, "assigned") and not owner.place.provisional
+    if own is None or (own.place is not owner.place and not is_assigned):
+        tag(holder, owner)
     return gradient
 
 
@@ -94,7 +106,12 @@ def _set_data(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:
     tensor, gradient = args
-    if isinstance(gradient, Tensor) and is_placed(gradient) and is_placed(tensor):
+    if (
+        gradient is not None
+        and isinstance(gradient, Tensor)
+        and is_placed(gradient)
+        and is_placed(tensor)
+    ):
         main, odd = seen(tensor).place.device, seen(gradient).place.device
         if main.type != odd.type:
             raise RuntimeError(messages.GRADIENT_DEVICE_TYPE.format(main=main.type, odd=odd.type))

@@ -1,7 +1,7 @@
 """CUDA's autocast, whose lists share only a third of their operators with the CPU's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,15 +17,16 @@ from samedevice.compat.dispatch import (
 from samedevice.compat.patches import Patches
 from samedevice.rules import messages
 from samedevice.rules.dtypes import autocast_policies
-from samedevice.virtual.widening import run_widened
-from samedevice.watch.calls import Call
+from samedevice.watch.calls import Args, Kwargs, Runner, map_tensors, tensors_in
 from samedevice.watch.history import HOST, history_of
-from samedevice.watch.mode import run_directly
 
 
 class Autocast:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
+
+    def state(self) -> Hashable:
+        return torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
 
     def around_gpu_call(self) -> AbstractContextManager[None]:
         """Autocast touches only tensors of its own device type."""
@@ -37,7 +38,7 @@ class Autocast:
     def _kernels(self) -> AutocastKernels:
         kernels = AutocastKernels(
             {
-                operator: functools.partial(_kernel, _POLICIES[policy], operator)
+                operator: functools.partial(_POLICIES[policy], operator)
                 for name, policy in autocast_policies().items()
                 if (operator := aten_operator(name)) is not None
             }
@@ -46,51 +47,64 @@ class Autocast:
         return kernels
 
 
-def _kernel(policy: Callable[[Call], Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return policy(Call(operator, args, kwargs, run_directly))
-
-
 def _is_eligible(tensor: Tensor) -> bool:
     history = history_of(tensor)  # a temporary of the running call has none, and is on its GPU
     on_host = history is not None and history.place is HOST
     return tensor.is_floating_point() and tensor.dtype is not torch.float64 and not on_host
 
 
-def _cast(call: Call, dtype: torch.dtype) -> Call:
-    return call.with_tensors(lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor)
+def _cast(args: Args, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor, args)
 
 
-def _lower(call: Call) -> Any:
-    dtype = torch.get_autocast_dtype("cuda")
-    lowered = _cast(call, dtype)
-    if any(t.dtype is not dtype for t in lowered.tensors if t.is_floating_point() and t.dim()):
-        return lowered.run()
-    # Round the inputs and the result but sum in float32, as a GPU does. The CPU's own
-    # half-precision kernels are incomplete, and on most processors very slow.
-    return run_widened(lowered, dtype)
+def _lower(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Rounds the inputs and the result but sums in float32, as a GPU does.
+
+    The CPU's own half-precision kernels are incomplete, and on most processors very slow.
+    """
+    dtype, others = torch.get_autocast_dtype("cuda"), []
+
+    def round_off(tensor: Tensor) -> Tensor:
+        if tensor.dtype is dtype:
+            return tensor.float()
+        if _is_eligible(tensor):
+            return tensor.to(dtype).float()
+        if tensor.is_floating_point() and tensor.dim():
+            others.append(tensor)
+        return tensor
+
+    def narrow(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype is torch.float32 else tensor
+
+    rounded = [map_tensors(round_off, value) for value in args]
+    if others:  # autocast leaves these alone, and the operator must see that they differ
+        return operator(*_cast(args, dtype), **kwargs)
+    return map_tensors(narrow, operator(*rounded, **kwargs))
 
 
-def _float32(call: Call) -> Any:
-    return _cast(call, torch.float32).run()
+def _float32(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+    return operator(*_cast(args, torch.float32), **kwargs)
 
 
-def _float32_result(call: Call) -> Any:
-    position = signature(call.func).arguments.index("dtype")
-    if _is_eligible(call.args[0]) and call.argument(position, "dtype") is None:
-        return call.func(*call.args[:position], **{**call.kwargs, "dtype": torch.float32})
-    return call.run()
+def _float32_result(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+    position = signature(operator).arguments.index("dtype")
+    given = args[position] if position < len(args) else kwargs.get("dtype")
+    if _is_eligible(args[0]) and given is None:
+        return operator(*args[:position], **{**kwargs, "dtype": torch.float32})
+    return operator(*args, **kwargs)
 
 
-def _widest(call: Call) -> Any:
-    any_float32 = any(t.dtype is torch.float32 for t in call.tensors if _is_eligible(t))
-    return _cast(call, torch.float32 if any_float32 else torch.get_autocast_dtype("cuda")).run()
+def _widest(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+    any_float32 = any(t.dtype is torch.float32 for t in tensors_in(args) if _is_eligible(t))
+    dtype = torch.float32 if any_float32 else torch.get_autocast_dtype("cuda")
+    return operator(*_cast(args, dtype), **kwargs)
 
 
-def _banned(call: Call) -> Any:
+def _banned(operator: Any, args: Args, kwargs: Kwargs) -> Any:
     raise RuntimeError(messages.UNSAFE_AUTOCAST)
 
 
-_POLICIES: dict[str, Callable[[Call], Any]] = {
+_POLICIES: dict[str, Runner] = {
     "lower": _lower,
     "float32": _float32,
     "float32_result": _float32_result,

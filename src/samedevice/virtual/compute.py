@@ -20,32 +20,25 @@ from samedevice.virtual.factories import Factories, device_argument
 from samedevice.virtual.generators import with_checked_generator
 from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, NotSimulatedError, is_gpu
 from samedevice.virtual.operators import Judge
-from samedevice.virtual.tags import Block, seen, tag_results
+from samedevice.virtual.precedents import NUMBERS, OPTIONS, Precedents, UnusualError, traits
+from samedevice.virtual.tags import Block, seen, tag, tag_results
 from samedevice.virtual.widening import lacking_dtype, run_widened, with_wide_statistics
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
-from samedevice.watch.history import HOST, UNSURE, History, Place, by_relevance, history_of, mix_in
+from samedevice.watch.history import (
+    HOST,
+    UNSURE,
+    History,
+    Place,
+    by_relevance,
+    history_of,
+    inherited,
+    mix_in,
+)
 from samedevice.watch.mode import run_directly
 
-_PLAIN_VALUES = frozenset(
-    {
-        int,
-        float,
-        bool,
-        str,
-        slice,
-        type(None),
-        type(...),
-        torch.dtype,
-        torch.Size,
-        torch.memory_format,
-    }
-)
-
+_PLAIN_VALUES = NUMBERS | OPTIONS
+_MAY_HOLD_TENSORS = (Tensor, list, tuple)
 _CUDA_ONLY = re.compile(r"arguments from the 'CPU' backend|registered for cpu")
-
-
-class _NeedsCareError(Exception):
-    """The fast path cannot take this call."""
 
 
 def _agreed(values: Iterable[Any], first: History | None) -> History | None:
@@ -57,11 +50,11 @@ def _agreed(values: Iterable[Any], first: History | None) -> History | None:
             if first is None:
                 first = history
             elif history.place is not first.place:
-                raise _NeedsCareError
+                raise UnusualError
         elif kind is list or kind is tuple:
             first = _agreed(value, first)
         elif kind not in _PLAIN_VALUES:
-            raise _NeedsCareError
+            raise UnusualError
     return first
 
 
@@ -70,28 +63,46 @@ class Compute:
         self._machine = machine
         self._factories = factories
         self._autocast = Autocast(machine.watch.patches)
+        self._precedents = Precedents()
 
     def runner_for(self, func: Any) -> Runner:
-        name, machine, carefully = name_of(func), self._machine, self.run_carefully
-        if name in functions.ALWAYS_ASKED or custom_operator_name(func):
-            return carefully
-        suspects = _suspects(name)
+        name, machine = name_of(func), self._machine
+        if name in functions.ALWAYS_ASKED or name in WITH_STATISTICS or custom_operator_name(func):
+            return self.run_carefully
+        suspects, by_precedent = _suspects(name), self._run_by_precedent
 
         def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            """The path of nearly every call, and so written without helpers."""
+            history, count = None, 0
             try:
-                history = _agreed(args, None)
-                if kwargs:
-                    places = "device" in kwargs or "pin_memory" in kwargs
-                    history = None if places else _agreed(kwargs.values(), history)
-            except (_NeedsCareError, AttributeError, RuntimeError):  # or no history, or no storage
+                for value in args:
+                    kind = type(value)
+                    if kind is Tensor or kind is Parameter:
+                        count += 1
+                        if history is None:
+                            history = storage_of(value).history
+                        elif storage_of(value).history.place is not history.place:
+                            history = None
+                            break
+                    elif kind not in _PLAIN_VALUES:
+                        history, count = _agreed((value,), history), 2
+                if kwargs and history is not None:
+                    for word, value in kwargs.items():
+                        if word == "device" or word == "pin_memory":
+                            raise UnusualError
+                        if type(value) not in _PLAIN_VALUES:
+                            history, count = _agreed((value,), history), 2
+            except (UnusualError, AttributeError, RuntimeError):  # or no history, or no storage
                 history = None
             if history is None or history.dtype in suspects or machine.careful or any_autocast():
-                return carefully(func, args, kwargs)
+                return by_precedent(func, args, kwargs)
             place = history.place
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             except RuntimeError as error:
                 result = _retry_widened(Call(func, args, kwargs, run_directly), place, error)
+            if args and result is args[0] and (count == 1 or place is not HOST):
+                return result
             if type(result) is Tensor and type(place) is Gpu and result.dtype is history.dtype:
                 try:
                     storage = storage_of(result)
@@ -100,11 +111,41 @@ class Compute:
                 notes = storage.__dict__
                 if "history" not in notes:
                     notes["history"], notes["block"] = history, Block(place, storage.nbytes())
-            elif isinstance(result, Tensor | list | tuple):
+            elif isinstance(result, _MAY_HOLD_TENSORS):
                 _finish(Call(func, args, kwargs, run_directly), place, result)
             return result
 
         return run
+
+    def _run_by_precedent(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if "device" in kwargs or "pin_memory" in kwargs:
+            return self._factories.make(func, args, kwargs)
+        histories: list[History] = []
+        autocast = any_autocast() and self._autocast.state()
+        try:
+            key = func, autocast, traits(args, histories)
+            if kwargs:
+                key += (*kwargs, traits(kwargs.values(), histories))  # type: ignore[assignment]
+        except (UnusualError, AttributeError, RuntimeError):
+            histories.clear()
+        if not histories or self._machine.careful:
+            return self.run_carefully(func, args, kwargs)
+        position = self._precedents.get(key)
+        if position is None:
+            result = self.run_carefully(func, args, kwargs)
+            self._precedents.learn(key, histories, result)
+            return result
+        parent = histories[position]
+        if autocast:
+            with self._autocast.around_gpu_call():
+                result = _run_on(parent.place, func, args, kwargs)
+        else:
+            result = _run_on(parent.place, func, args, kwargs)
+        if type(result) is Tensor and not hasattr(holder := holder_of(result), "history"):
+            if (dtype := result.dtype) is not parent.dtype:
+                parent = inherited([parent, *histories], dtype, name_of(func))
+            tag(holder, parent)
+        return result
 
     def run_carefully(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         call = Call(func, args, kwargs, run_directly)
@@ -181,6 +222,13 @@ def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place,
         if (device := rule(*described.args, **described.kwargs)) is not None:
             return places.get(device, likely), False
     return likely, mixed
+
+
+def _run_on(place: Place, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        return _retry_widened(Call(func, args, kwargs, run_directly), place, error)
 
 
 def _retry_widened(call: Call, place: Place, error: RuntimeError) -> Any:

@@ -20,6 +20,9 @@ from samedevice.watch.mode import run_directly
 
 _SHARE_MEMORY = (torch.as_tensor, torch.asarray)
 _CONVERTERS = (torch.tensor, *_SHARE_MEMORY)
+_NUMERIC = "zeros ones empty full rand randn randint randperm arange eye linspace tensor"
+_FROM_NUMBERS = frozenset(getattr(torch, name) for name in _NUMERIC.split())
+_SIMPLE_OPTIONS = frozenset({"device", "dtype", "requires_grad"})
 _C_TYPE_NAMES = {torch.float32: "float", torch.float64: "double", torch.int64: "long int"}
 
 
@@ -28,6 +31,22 @@ class Factories:
         self._machine = machine
 
     def make(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Most factories take only sizes and numbers, which no rule can refuse."""
+        is_simple = func in _FROM_NUMBERS and _SIMPLE_OPTIONS.issuperset(kwargs)
+        if not is_simple or tensors_in(args):
+            return self._make_carefully(func, args, kwargs)
+        device = kwargs.get("device")
+        if device is None and (modes.default_device() or self._machine.default_type_is_cuda):
+            return self._make_carefully(func, args, kwargs)
+        place = HOST if device is None else self._machine.place_of(device)
+        if place is None:
+            return func(*args, **kwargs)
+        made = func(*args, **kwargs) if device is None else func(*args, **{**kwargs, "device": CPU})
+        event = placing(Kind.MADE, func.__name__, device)
+        tag(holder_of(made), History(place, event, made.dtype, event))
+        return made
+
+    def _make_carefully(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         call = Call(func, args, kwargs, run_directly)
         device = device_argument(call)
         if device is None and func in modes.FACTORIES:
@@ -57,7 +76,9 @@ class Factories:
     def _place_new(self, made: Tensor, place: Place, event: Event, call: Call) -> Tensor:
         holder = holder_of(made)
         if hasattr(holder, "history"):  # it is, or views, one of the arguments
-            return made if seen(made).place.device == place.device else transfer(made, place, event)
+            before = seen(made)
+            is_there = before.place.device == place.device
+            return made if is_there else transfer(made, before, place, event, {})
         if is_gpu(place) and call.func in _SHARE_MEMORY and not made.grad_fn:
             made = made.detach().clone().requires_grad_(made.requires_grad)
             holder = holder_of(made)

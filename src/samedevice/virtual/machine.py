@@ -1,5 +1,6 @@
 """The virtual GPUs of this process, and the state that CUDA keeps about them."""
 
+import functools
 import os
 import threading
 from typing import Any
@@ -69,10 +70,9 @@ class Machine:
     def place_of(self, device: Any) -> Place | None:
         """The place that a `device=` argument names. None if we do not simulate it, like `meta`."""
         if not isinstance(device, int):
-            device = torch.device(device)
-            if device.type != "cuda":
-                return HOST if device.type == "cpu" else None
-            device = device.index
+            kind, device = _parse(device)
+            if kind != "cuda":
+                return HOST if kind == "cpu" else None
         return self.gpu(device)
 
     def named_gpu(self, device: Any = None) -> Gpu:
@@ -87,7 +87,8 @@ class Machine:
 
     def gpu(self, index: int | None = None) -> Gpu:
         """That GPU, or the thread's current one. As on CUDA, asking starts the driver."""
-        self.initialize()
+        if self.careful or not self.initialized:  # a forked child is careful
+            self.initialize()
         if index is None:
             index = self.thread.device
         if not 0 <= index < self.count:
@@ -117,6 +118,12 @@ class Machine:
 
     def permit_fork(self) -> None:
         self._driver_process = os.getpid()
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(device: str | torch.device) -> tuple[str, int | None]:
+    parsed = torch.device(device)
+    return parsed.type, parsed.index
 
 
 def _refuse_ordinal() -> None:

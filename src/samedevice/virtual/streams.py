@@ -40,8 +40,8 @@ class Streams:
         return object.__new__(Stream).open(self, Lane(self.machine.named_gpu(device).index))
 
     def current(self, device: Any = None) -> "Stream":
-        index = self.machine.named_gpu(device).index
-        return self._current.streams.get(index) or self.default(index)
+        index, streams = self.machine.named_gpu(device).index, self._current.streams
+        return streams.get(index) or streams.setdefault(index, self.default(index))
 
     def current_lane(self, gpu: int) -> Lane:
         return self._current.lanes.get(gpu) or Lane(gpu)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from samedevice.compat.tensors import dtype_of, holder_of, in_backward
-from samedevice.virtual.machine import Gpu, is_gpu
+from samedevice.virtual.machine import Gpu
 from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import (
+    CPU,
     HOST,
     UNSURE,
     Event,
@@ -47,12 +48,12 @@ def tag(holder: Any, history: History) -> None:
 def seen(tensor: Tensor) -> History:
     """The tensor's history. One that has none was made out of our sight, and so on the host."""
     holder = holder_of(tensor)
-    history: History | None = getattr(holder, "history", None)
+    history: History | None = holder.__dict__.get("history")
     if history is None:
         event, dtype = Event(Kind.FIRST_SEEN, ""), dtype_of(tensor)
         may_be_gradient = in_backward() and (dtype.is_floating_point or dtype.is_complex)
         holder.history = history = History(UNSURE if may_be_gradient else HOST, event, dtype, event)
-    elif history.place not in (HOST, UNSURE) and not is_gpu(history.place):
+    elif type(history.place) is Gpu and history.place.device is CPU:  # a retired one
         tag(holder, history := History(HOST, history.placed, history.dtype, history.typed))
     return history
 

@@ -12,9 +12,11 @@ from samedevice.virtual.tags import seen, tag, tag_results
 from samedevice.watch.calls import Args, Kwargs
 from samedevice.watch.constructors import legacy_name
 from samedevice.watch.history import (
+    CPU,
     HOST,
     UNSURE,
     Event,
+    History,
     Kind,
     Place,
     placing,
@@ -23,19 +25,22 @@ from samedevice.watch.history import (
 )
 
 DEVICE_PARSERS = (torch.device, parse_to)
+_DEVICES = (str, torch.device, type(None))
 _TARGET_KEYWORDS = ("device", "other", "tensor")
 
 
-def transfer(tensor: Tensor, place: Place, event: Event, **options: Any) -> Tensor:
+def transfer(
+    tensor: Tensor, before: History, place: Place, event: Event, options: Kwargs
+) -> Tensor:
     """A copy of `tensor` in another place."""
-    before = seen(tensor)
-    copied = tensor.to("cpu", **{**options, "copy": True})
-    holder = holder_of(copied)
-    tag(holder, transferred(tensor, before, place, event, copied))
-    holder.pinned = place is HOST and bool(options.get("non_blocking"))
+    copied = tensor.to(CPU, **{**options, "copy": True})
     with unwatched():
+        holder = holder_of(copied)
+        tag(holder, transferred(tensor, before, place, event, copied))
         if copied.grad_fn is not None:
             copied.grad_fn.register_hook(_copy_gradient)
+    if place is HOST and options.get("non_blocking"):
+        holder.pinned = True
     return copied
 
 
@@ -51,11 +56,12 @@ class Transfers:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
-    def _move(self, tensor: Tensor, target: Any, operation: str, **options: Any) -> Tensor:
+    def _move(self, tensor: Tensor, target: Any, operation: str, options: Kwargs) -> Tensor:
         """`target` is a device, a tensor whose device it is, or None to stay."""
         before = seen(tensor)
-        if isinstance(target, Tensor):
-            place = seen(target).place if target.is_cpu else None
+        like = None if type(target) in _DEVICES or not isinstance(target, Tensor) else seen(target)
+        if like is not None:
+            place = like.place if target.is_cpu else None
         else:
             place = before.place if target is None else self._machine.place_of(target)
         if place is None:
@@ -67,13 +73,15 @@ class Transfers:
                 result = stay_on_host(result, target, operation)
             tag_results(result, before.place, [before], operation)
             return result
-        if is_gpu(before.place):
-            self._machine.initialize()
-        if isinstance(target, Tensor):
-            return transfer(tensor, place, seen(target).placed.step(operation), **options)
-        return transfer(tensor, place, placing(Kind.MOVED, operation, target), **options)
+        if self._machine.careful and is_gpu(before.place):
+            self._machine.initialize()  # which a forked child cannot
+        if like is not None:
+            return transfer(tensor, before, place, like.placed.step(operation), options)
+        return transfer(tensor, before, place, placing(Kind.MOVED, operation, target), options)
 
     def to(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+        if len(args) == 2 and type(args[1]) in _DEVICES:
+            return self._move(args[0], args[1], "to", kwargs)
         tensor, *rest = args
         options = dict(kwargs)
         target = next((options.pop(key) for key in _TARGET_KEYWORDS if key in options), None)
@@ -84,7 +92,7 @@ class Transfers:
         elif rest and not isinstance(rest[0], bool):
             options["dtype"] = rest.pop(0)
         options.update(zip(("non_blocking", "copy"), rest, strict=False))
-        return self._move(tensor, target, "to", **options)
+        return self._move(tensor, target, "to", options)
 
     def cuda(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
         tensor, *rest = args
@@ -96,14 +104,14 @@ class Transfers:
             and torch.device(device).type != "cuda"
         ):
             raise RuntimeError(messages.NOT_A_CUDA_DEVICE)
-        return self._move(tensor, "cuda" if device is None else device, "cuda", **options)
+        return self._move(tensor, "cuda" if device is None else device, "cuda", options)
 
     def cpu(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
-        return self._move(args[0], "cpu", "cpu", **kwargs)
+        return self._move(args[0], "cpu", "cpu", kwargs)
 
     def type_as(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor:
         tensor, other = *args, *kwargs.values()
-        return self._move(tensor, other, "type_as", dtype=other.dtype)
+        return self._move(tensor, other, "type_as", {"dtype": other.dtype})
 
     def legacy_type(self, func: Any, args: Args, kwargs: Kwargs) -> Tensor | str:
         tensor, kind = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
@@ -112,12 +120,12 @@ class Transfers:
             name: str = func(tensor)
             return name.replace("torch.", "torch.cuda.", 1) if on_gpu else name
         if isinstance(kind, torch.dtype):
-            return self._move(tensor, None, "type", dtype=kind)
+            return self._move(tensor, None, "type", {"dtype": kind})
         name = legacy_name(kind)
         wants_gpu = ".cuda." in name or (kind is Tensor and self._machine.default_type_is_cuda)
         dtype = func(torch.empty(0, device="cpu"), name.replace(".cuda.", ".")).dtype
         target = None if on_gpu == wants_gpu else "cuda" if wants_gpu else "cpu"
-        return self._move(tensor, target, "type", dtype=dtype)
+        return self._move(tensor, target, "type", {"dtype": dtype})
 
 
 def device_from_index(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -18,6 +18,8 @@ from samedevice.watch.stack import Stack, capture, locations
 
 CPU = torch.device("cpu")
 MAX_COMPANIONS = 4
+_DEVICE = type(CPU)
+_ANY_GPU = ("cuda", torch.device("cuda"))
 
 next_serial = itertools.count().__next__
 
@@ -120,10 +122,10 @@ def is_placed(tensor: Tensor) -> bool:
 
 def placing(kind: Kind, operation: str, device: object = None) -> Event:
     """The event of a call that was told `device`, or None for no device."""
-    if (lender := lender_of(device)) is not None:
+    if type(device) is _DEVICE and (lender := lender_of(device)) is not None:
         return lender.step(operation)
     event = Event(kind, operation)
-    event.explicit = device is not None and str(device) != "cuda"
+    event.explicit = device is not None and device not in _ANY_GPU
     return event
 
 
@@ -176,9 +178,10 @@ def _strangers(event: Event, operands: Sequence[History]) -> list[Event]:
 def transferred(source: Tensor, before: History, place: Place, event: Event, to: Tensor) -> History:
     """The history of `to`, a copy of `source` on another device."""
     with unwatched():
-        event.from_leaf = source.is_leaf and to.requires_grad
-        dtype, typed = to.dtype, before.typed if to.dtype is source.dtype else event
-    event.from_parameter = event.from_leaf and isinstance(source, torch.nn.Parameter)
+        if to.requires_grad and source.is_leaf:
+            event.from_leaf, event.from_parameter = True, isinstance(source, torch.nn.Parameter)
+        dtype = to.dtype
+        typed = before.typed if dtype is source.dtype else event
     before.placed.moved = event
     return History(place, event, dtype, typed)
 

@@ -21,7 +21,6 @@ from samedevice.watch.tracebacks import without_our_frames
 Interceptor = Callable[..., Any]
 
 _NO_KEYWORDS: Kwargs = {}
-_PLAIN = (Tensor,)
 _ENTER = object()
 _HANDLED = "_samedevice_handled"
 
@@ -30,13 +29,17 @@ class _Thread(threading.local):
     handler: Handler | None = None
 
 
-class _Runners(dict[Any, Any]):
+class _Memo(dict[Any, Any]):
     def __init__(self, choose: Callable[[Any], Any]) -> None:
         self._choose = choose
 
-    def __missing__(self, func: Any) -> Any:
-        self[func] = runner = self._choose(func)
-        return runner
+    def __missing__(self, key: Any) -> Any:
+        self[key] = choice = self._choose(key)
+        return choice
+
+
+def _has_other_types(types: tuple[type, ...]) -> bool:
+    return not all(issubclass(kind, Tensor) for kind in types)
 
 
 class Watch(TorchFunctionMode):
@@ -52,7 +55,8 @@ class Watch(TorchFunctionMode):
         self.counts: Counter[str] = Counter()
         self.interceptors: dict[Any, Interceptor] = {}
         self.whole_functions: set[Any] = set()  # written in Python, yet run like one C call
-        self._runners = _Runners(self._choose_runner)
+        self._runners = _Memo(self._choose_runner)
+        self._is_foreign = _Memo(_has_other_types)
         self._thread = _Thread()
 
     def __torch_function__(
@@ -60,7 +64,7 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         runner = self._runners[func]
         try:
-            if types and types != _PLAIN and not all(issubclass(kind, Tensor) for kind in types):
+            if types and self._is_foreign[types]:
                 with self:  # a container of tensors, such as a TensorDict, makes the real calls
                     result = modes.call_overrides(func, types, args, kwargs or {})
                 if result is not NotImplemented:

@@ -67,7 +67,7 @@ def observe_optimizers(watch: Watch) -> None:
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if watch.is_on:
             watch.counts["optimizer_steps"] += 1
-            watch.registry.add_optimizer(optimizer)
+            watch.registry.add_optimizer(optimizer).steps += 1
             watch.handler.stepping(optimizer)
 
     def build(original: Any, optimizer: Optimizer, params: Any, defaults: Any) -> None:

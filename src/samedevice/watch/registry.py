@@ -1,5 +1,8 @@
 """The program's live modules and optimizers, held weakly."""
 
+import weakref
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,12 +19,21 @@ class Move(NamedTuple):
     device: torch.device
 
 
+@dataclass
+class OptimizerNotes:
+    reference: "weakref.ref[Optimizer]"
+    serial: int
+    """When it was built, on the clock of events."""
+    steps: int = 0
+    state_version: tuple[int, int] | None = None
+
+
 class Registry:
     def __init__(self) -> None:
         self._births = WeakIdKeyDictionary()
         self._moves = WeakIdKeyDictionary()
         self._resets = WeakIdKeyDictionary()
-        self._optimizers = WeakIdKeyDictionary()
+        self._optimizers: dict[int, OptimizerNotes] = {}
         self.move_count = 0
         self.default_device: Event | None = None
         # Held until the next optimizer step, which shows whether they train. One for each line.
@@ -54,12 +66,15 @@ class Registry:
         method: str | None = self._resets.get(module)
         return method
 
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers.setdefault(optimizer, next_serial())
+    def add_optimizer(self, optimizer: Optimizer) -> OptimizerNotes:
+        key = id(optimizer)  # asked at every step, for which a weak dictionary is too slow
+        if key not in self._optimizers:
+            reference = weakref.ref(optimizer, partial(self._optimizers.pop, key))
+            self._optimizers[key] = OptimizerNotes(reference, next_serial())
+        return self._optimizers[key]
 
     def serial_of(self, optimizer: Optimizer) -> int:
-        """When the optimizer was built, on the clock of events."""
-        return int(self._optimizers[optimizer])
+        return self._optimizers[id(optimizer)].serial
 
     def birth_of(self, module: nn.Module) -> Event | None:
         birth: Event | None = self._births.get(module)
@@ -83,4 +98,4 @@ class Registry:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return [o for ref in self._optimizers.keyrefs() if (o := ref()) is not None]
+        return [o for notes in [*self._optimizers.values()] if (o := notes.reference()) is not None]

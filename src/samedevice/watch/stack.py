@@ -55,9 +55,11 @@ def capture() -> Stack:
     found: list[Frame] = []
     frame: FrameType | None = sys._getframe(1)
     outermost = launch.outermost
-    while frame is not None and frame is not outermost and len(found) < DEPTH:
-        if is_program[frame.f_code.co_filename]:
-            found.append((frame.f_code, frame.f_lasti))
+    while frame is not None and frame is not outermost:
+        if is_program[(code := frame.f_code).co_filename]:
+            found.append((code, frame.f_lasti))
+            if len(found) == DEPTH:
+                break
         frame = frame.f_back
     return (*found, *launch.stack)[:DEPTH]
 

@@ -57,7 +57,7 @@ class Detector:
         self._last_waits: dict[Lane | None, Wait] = {}
         # Until the first side stream no kernel is followed. Those that made the tensors numbered
         # between these two may still have been running then.
-        self._settled = self._unsettled = 0
+        self.settled = self._unsettled = 0
         self._backlog: dict[int, int] = {}
 
     def activate(self) -> None:
@@ -77,7 +77,7 @@ class Detector:
     def settle(self) -> None:
         """Take all work that no one has followed as done."""
         if not self.has_side_streams:
-            self._settled = next_serial()
+            self.settled = next_serial()
 
     def record(self, lane: Lane) -> Mark:
         with self.lock:
@@ -182,7 +182,7 @@ class Detector:
         if block is not None and block.serial < self._unsettled:
             lane = memory.home = Lane(block.gpu.index)
             memory.made = made = holder.history.placed
-            if block.serial > self._settled and not block.gpu.provisional:
+            if block.serial > self.settled and not block.gpu.provisional:
                 whole = Region(0, ((block.size, 1),))
                 use = Use(lane, Event(Kind.FIRST_SEEN, "", made.stack), True, made)
                 memory.accesses.append(Access(lane, self._backlog[lane.gpu], whole, True, use))

@@ -21,7 +21,7 @@ _NO_KERNEL = frozenset(
 _SHAPE_FROM_SECOND = ("to", "type_as", "reshape_as")
 # Which elements of their first argument these touch depends on values.
 _PARTIAL = ("index", "scatter", "masked_", "embedding", "gather", "take", "put", "fill_diagonal")
-_BASIC_INDEX = (int, slice, type(None), type(...))
+_BASIC_INDEX = frozenset({int, slice, type(None), type(...)})
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,9 @@ def leaves_memory_unset(name: str) -> bool:
 
 
 def is_basic(index: Any) -> bool:
-    parts = index if type(index) is tuple else (index,)
-    return all(type(part) in _BASIC_INDEX for part in parts)
+    if type(index) is tuple:
+        return _BASIC_INDEX.issuperset(map(type, index))
+    return type(index) in _BASIC_INDEX
 
 
 def is_non_blocking(args: Args, kwargs: Kwargs) -> bool:

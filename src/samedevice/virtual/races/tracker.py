@@ -25,9 +25,9 @@ from samedevice.virtual.races.effects import (
 )
 from samedevice.virtual.races.records import Lane, Use
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of
-from samedevice.watch.history import Event, Kind
+from samedevice.watch.history import Event, Kind, next_serial
 
-_MAY_WAIT = waits.ALWAYS | waits.CONVERTERS | waits.COPIES | waits.INDEXING | {"where", "numpy"}
+_MAY_WAIT = waits.ALWAYS | waits.CONVERTERS | waits.COPIES | waits.INDEXING | {"where"}
 
 
 class Tracker:
@@ -54,20 +54,28 @@ class Tracker:
             return (follow if concerns_host else runner)(func, args, kwargs)
 
         def note_that_it_waits(func: Any, args: Args, kwargs: Kwargs) -> Any:
-            if name in waits.INDEXING and is_basic(args[1]):
-                return runner(func, args, kwargs)
-            if name == "numpy" or (name in waits.COPIES and is_non_blocking(args, kwargs)):
+            result = runner(func, args, kwargs)
+            detector.settled = next_serial()
+            return result
+
+        def index(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            return (runner if is_basic(args[1]) else note_that_it_waits)(func, args, kwargs)
+
+        def copy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            if kwargs.get("non_blocking") or bool in map(type, args):
                 return follow(func, args, kwargs)
             result = runner(func, args, kwargs)
-            detector.settle()
+            detector.settled = next_serial()
             return result
 
         may_wait = name in _MAY_WAIT or leaves_memory_unset(name)
-        if detector.has_side_streams or (detector.is_active and may_wait):
+        if detector.has_side_streams or (detector.is_active and may_wait) or name == "numpy":
             return follow
         if detector.is_active:
             return follow_the_host
-        return note_that_it_waits if may_wait else runner
+        if name in waits.COPIES:
+            return copy
+        return index if name in waits.INDEXING else note_that_it_waits if may_wait else runner
 
     @contextmanager
     def _step(self) -> Iterator[None]:
