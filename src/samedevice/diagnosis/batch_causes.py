@@ -8,11 +8,13 @@ from samedevice.data.batching.provenance import describe_samples
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import sample_line
+from samedevice.diagnosis.remedies.samples import fresh_array
 from samedevice.diagnosis.wording import listed
 from samedevice.faults.samples import misfit_among, odd_forms
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
+from samedevice.objects.walk import walk
 
 
 def misfit(case: Case) -> Cause:
@@ -37,7 +39,8 @@ def misfit(case: Case) -> Cause:
 
 def odd_form(case: Case) -> Cause:
     forms = list(odd_forms(case.fault.call.args[0]))
-    _, path, form = forms[0]
+    first, path, form = forms[0]
+    field = next(node for node in walk(case.fault.call.args[0][first]) if node.path == path)
     subject = _samples(case, [position for position, *rest in forms if rest == [path, form]])
     subject = f"`{path}` of {subject}" if path else subject
     return Cause(
@@ -49,6 +52,7 @@ def odd_form(case: Case) -> Cause:
             " `collate_fn=samedevice.collate`"
         ),
         headline=f"cannot collate {subject}: it is {form}",
+        remedies=fresh_array(_origin(case), field),
     )
 
 

@@ -11,13 +11,15 @@ from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.hidden_causes import lost_parameter
 from samedevice.diagnosis.lines import own_line, return_line
 from samedevice.diagnosis.rank_causes import RANK_CAUSES
+from samedevice.diagnosis.remedies import calls, casts, placement
+from samedevice.diagnosis.remedies.destinations import Destinations
 from samedevice.diagnosis.stray_causes import StrayCauses, state_cause
 from samedevice.diagnosis.wording import brief, dtype_name
 from samedevice.faults.records import Symptom
 from samedevice.faults.triage import generator_of
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.records import Help
-from samedevice.fixes import edits
+from samedevice.watch.history import Kind
 from samedevice.watch.stack import locations
 
 
@@ -43,7 +45,6 @@ def _host_needed(case: Case) -> Cause:
     lines = (line for line in case.scene.stack if not line.package or line.path in aware_paths)
     origin, is_numpy = next(lines, case.scene.site), case.fault.call.name == "numpy"
     needs = "NumPy reads only host memory" if is_numpy else f"{case.function} needs it on cpu"
-    edit = edits.host_copy_first(origin) if is_numpy else None
     advice = "copy it with `.cpu()` first" if case.tensor.dim() else "take `.item()` first"
     placed = case.line()
     is_elsewhere = placed is not None and brief(placed) != brief(origin)
@@ -51,9 +52,10 @@ def _host_needed(case: Case) -> Cause:
         Rule.GPU_TENSOR_ON_HOST,
         origin,
         "",
-        Help(advice, edit),
+        Help(advice),
         notes=(f"its data went to the GPU at {brief(placed)}",) if placed and is_elsewhere else (),
         headline=f"{case.subject} is on {case.tensor.device}, but {needs}",
+        remedies=calls.host_copy(case, origin),
     )
 
 
@@ -65,12 +67,14 @@ def _generator(case: Case) -> Cause:
     if not call.tensors and call.kwargs.get("device") is None and generator.device.type == "cpu":
         made = case.registry.default_device or made
         text = "the default device applies to new tensors, but not to new generators"
+    origin = own_line(made, case.scene.site) if made else case.scene.site
     return Cause(
         Rule.WRONG_GENERATOR,
-        own_line(made, case.scene.site) if made else case.scene.site,
+        origin,
         text,
         Help(f'pass a `torch.Generator("{wanted}")`, or draw elsewhere and move the result'),
         headline=f"{case.function} draws on {wanted} from a generator for {generator.device.type}",
+        remedies=calls.generator_on(case, origin),
     )
 
 
@@ -81,12 +85,18 @@ def _gradient(case: Case) -> Cause:
     inside = next((line for line in stack if line.function == name), None)
     origin = inside or return_line(source) or case.line()
     giver = f"`{name}` returns" if name else "`backward` is given"
+    destinations = Destinations(case.scene, case.registry, case.fault.device)
+    is_made_here = event is not None and event.root.kind is not Kind.MOVED and (inside or not name)
+    made = (
+        placement.made_in_place(origin, event.root, destinations) if event and is_made_here else ()
+    )
     return Cause(
         Rule.GRADIENT_ON_WRONG_DEVICE,
         origin,
         f"this gradient is on {case.tensor.device}",
         Help("move it to the device of the tensor that it is the gradient of"),
         headline=f"{giver} a gradient on {case.tensor.device} for a tensor on {case.fault.device}",
+        remedies=made + placement.returned_in_place(return_line(source), destinations),
     )
 
 
@@ -97,6 +107,7 @@ def _legacy(case: Case) -> Cause:
         "",
         Help("use `torch.as_tensor(data, dtype=..., device=...)`"),
         headline=f"{case.function} is tied to one type of device, and is given another",
+        remedies=calls.modern_constructor(case),
     )
 
 
@@ -113,6 +124,7 @@ def _no_kernel(case: Case) -> Cause:
         Help("cast the operands to float32"),
         notes=(f"{dtype} came in at {brief(typed)}",) if typed else (),
         headline=f"{case.function} runs on {dtype} tensors on the CPU, but not on CUDA",
+        remedies=casts.exact_product(case),
     )
 
 
@@ -133,6 +145,7 @@ def _dtype(case: Case) -> Cause:
         Help(advice),
         hint if from_python and found == "float64" else "",
         headline=f"{case.subject} is {found}, but {case.function} needs {wanted}",
+        remedies=casts.cast(case),
     )
 
 
@@ -143,6 +156,7 @@ def _autocast(case: Case) -> Cause:
         "",
         Help("drop the sigmoid, and use `binary_cross_entropy_with_logits` or `BCEWithLogitsLoss`"),
         headline="CUDA's autocast forbids `binary_cross_entropy` and `BCELoss`",
+        remedies=casts.with_logits(case),
     )
 
 
@@ -179,6 +193,7 @@ def _saved_on_missing_gpu(case: Case) -> Cause:
         "",
         Help('pass `map_location="cpu"`, or the device that you want'),
         headline=f"the file's tensors go to {case.fault.call.args[1]}, which this machine lacks",
+        remedies=calls.loaded_onto_the_host(case.scene.site),
     )
 
 

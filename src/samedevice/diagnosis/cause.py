@@ -20,3 +20,5 @@ class Cause:
     """In place of the one that describes the failing call."""
     caveat: Callable[[], str | None] = lambda: None
     """Asked at each repair: why copying does not give the fixed program's values."""
+    remedies: tuple[Help, ...] = ()
+    """Edits, best first. One that is no guess is shown in place of a `help` without edits."""

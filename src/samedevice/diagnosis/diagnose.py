@@ -9,6 +9,7 @@ from torch import Tensor
 from samedevice.diagnosis.call_causes import CAUSES
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.remedies.placement import with_moves_at_use
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.stray_causes import StrayCauses
 from samedevice.diagnosis.wording import brief, listed
@@ -22,6 +23,7 @@ from samedevice.watch.registry import Registry
 from samedevice.watch.stack import capture, locations
 
 _HOST_SIDE_RULES = (Rule.INPUT_NOT_MOVED, Rule.TENSOR_WITHOUT_DEVICE, Rule.GPU_TENSOR_ON_HOST)
+_ADOPTED = (Rule.UNREGISTERED_MODULE, Rule.UNREGISTERED_PARAMETER, Rule.UNREGISTERED_TENSOR)
 
 
 class _Verdict(NamedTuple):
@@ -63,7 +65,11 @@ class Diagnoser:
         hidden: list[_Verdict] = []
         if fault.symptom is Symptom.MISPLACED and cause.rule in STRAY_TENSOR_RULES:
             cause, hidden = _with_companions(case, cause)
-        finding = finding_of(cause, scene.stack or [scene.site], labels)
+        if fault.symptom is Symptom.MISPLACED:
+            cause = replace(cause, remedies=with_moves_at_use(case, cause))
+        models = scene.running_modules if cause.origin and cause.origin.package else []
+        model = scene.name_of(models[0]) if models else None
+        finding = finding_of(cause, scene.stack or [scene.site], labels, model)
         if fault.harmless:
             finding.severity = "warning"
         return [_Verdict(finding, cause.caveat), *hidden]
@@ -94,13 +100,20 @@ def _with_companions(case: Case, cause: Cause) -> tuple[Cause, list[_Verdict]]:
     return cause, hidden
 
 
-def finding_of(cause: Cause, stack: list[Location], labels: tuple[Label, ...] = ()) -> Finding:
-    helps = [cause.help]
+def finding_of(
+    cause: Cause, stack: list[Location], labels: tuple[Label, ...] = (), model: str | None = None
+) -> Finding:
+    """`model` is the user's name for the outermost model that is running."""
+    offered = [advice for advice in (cause.help, *cause.remedies) if advice.edits]
+    remedies = tuple({advice.edits: advice for advice in offered}.values())
+    is_shown = bool(remedies) and not remedies[0].is_a_guess
+    helps = [remedies[0] if is_shown else cause.help]
     if cause.origin and cause.origin.package:
-        advice = (
-            f"`{cause.origin.package}` is an installed package; `samedevice run` heals it unedited"
-        )
-        helps.insert(0, Help(advice))
+        way = "`samedevice run` heals it unedited"
+        if model is not None:
+            call = f"adopt({model}, device)" if cause.rule in _ADOPTED else f"heal({model})"
+            way = f"to leave it unedited, add `{model} = samedevice.{call}` to your own code"
+        helps.insert(0, Help(f"`{cause.origin.package}` is an installed package; {way}"))
     return Finding(
         cause.rule,
         cause.headline or cause.text,
@@ -112,6 +125,7 @@ def finding_of(cause: Cause, stack: list[Location], labels: tuple[Label, ...] = 
         origin_label=cause.label,
         notes=cause.notes,
         helps=tuple(helps),
+        alternatives=remedies[is_shown:],
     )
 
 

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import assignment_line, own_line
 from samedevice.diagnosis.owners import tensors_of
+from samedevice.diagnosis.remedies.layers import kept_trainable
 from samedevice.diagnosis.wording import brief
 from samedevice.faults.optimizers import is_moved_leaf
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
-from samedevice.fixes import edits
+from samedevice.fixes import classes
+from samedevice.fixes.edits import Edits
+from samedevice.fixes.source import find_node
 from samedevice.objects.hidden import Hidden
 from samedevice.objects.walk import Node, is_a
 from samedevice.watch.history import history_of
@@ -47,7 +50,7 @@ def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
     mover = f"`.{move.event.operation}()` at {brief(line)}" if move and line else "`.to()`"
     text = f"{mover} does not look inside {hideout}"
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-        advice = _buffer_help(origin, holder, container)
+        advice = _buffer_help(None if value.requires_grad else origin, holder, container)
         return Cause(Rule.UNREGISTERED_TENSOR, origin, text, advice, f"holds {path}")
     is_layer = isinstance(value, nn.Module)
     trains = any(tensor.requires_grad for tensor in tensors_of(value))
@@ -68,9 +71,8 @@ def lost_parameter(tensor: Tensor, name: str) -> Cause:
     assert history is not None
     origin = own_line(history.placed)
     if history.placed.from_parameter:
-        edit = edits.drop_call(origin) if origin else None
         advice = Help(
-            "leave the move to the model's own `.to()`, or move inside `nn.Parameter(...)`", edit
+            "leave the move to the model's own `.to()`, or move inside `nn.Parameter(...)`"
         )
     else:
         advice = Help("make it with `device=`, or call `.requires_grad_()` after the move")
@@ -82,6 +84,7 @@ def lost_parameter(tensor: Tensor, name: str) -> Cause:
         "gradients flow to the original, which nothing holds",
         ("on cpu this move does nothing, so the fault shows only on a GPU",),
         f"{name} is the moved copy of a trainable tensor, and cannot be trained",
+        remedies=kept_trainable(origin, history.placed.from_parameter),
     )
 
 
@@ -108,20 +111,25 @@ def _origin(hidden: Hidden, holder: object, attribute: Node, registry: Registry)
     return line or (own_line(made) if made else None)
 
 
-def _subclass_help(holder: object, what: str) -> Help:
-    return Help(f"make `{type(holder).__name__}` an `nn.Module`, and {what} in it")
+def _subclass_help(holder: object, what: str, edits: Edits, unsafe: bool = False) -> Help:
+    return Help(f"make `{type(holder).__name__}` an `nn.Module`, and {what} in it", edits, unsafe)
+
+
+def _as_a_module(origin: Location | None) -> Edits:
+    found = find_node(origin)
+    return classes.make_a_module(*found, {*dir(nn.Module), "training"}) if found else ()
 
 
 def _buffer_help(origin: Location | None, holder: object, container: object) -> Help:
+    found = find_node(origin) if container is None else None
+    buffer = classes.register_buffer(*found) if found else ()
     if not is_a(holder, nn.Module):
-        return _subclass_help(holder, "register the tensor as a buffer")
-    if container is None:
-        edit = (
-            edits.register_buffer(origin)
-            if origin and origin.function.endswith("__init__")
-            else None
+        derived = _as_a_module(origin) if buffer else ()
+        return _subclass_help(
+            holder, "register the tensor as a buffer", derived and derived + buffer
         )
-        return Help("register it as a buffer in `__init__`", edit)
+    if container is None:
+        return Help("register it as a buffer in `__init__`", buffer)
     if is_a(container, _CONTAINERS):
         return Help(
             "register each tensor as a buffer, or move it to the input's device where it is used"
@@ -133,12 +141,13 @@ def _buffer_help(origin: Location | None, holder: object, container: object) -> 
 
 def _container_help(origin: Location | None, holder: object, container: object, kind: str) -> Help:
     if not is_a(holder, nn.Module):
-        return _subclass_help(holder, "keep it")
+        return _subclass_help(holder, "keep it", _as_a_module(origin), unsafe=True)
     name = f"{kind}{'Dict' if isinstance(container, Mapping) else 'List'}"
     items = container.values() if isinstance(container, Mapping) else container
     is_flat = is_a(container, _CONTAINERS) and all(is_a(i, getattr(nn, kind)) for i in items)  # type: ignore[attr-defined]
-    edit = edits.wrap_in_container(origin, name) if origin and is_flat else None
-    return Help(f"register it with `nn.{name}` ({_STARTS_TO_TRAIN})", edit)
+    found = find_node(origin) if is_flat and not isinstance(container, set) else None
+    edits = classes.wrap_in_container(*found, name) if found else ()
+    return Help(f"register it with `nn.{name}` ({_STARTS_TO_TRAIN})", edits, unsafe=True)
 
 
 def _missed_calls(hidden: Hidden, registry: Registry) -> Callable[[], str | None]:

@@ -1,23 +1,29 @@
 """Causes of a registered parameter or buffer on the wrong device."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import construction_line, own_line, sets_weights_by_hand
 from samedevice.diagnosis.owners import InLayer, tensors_of
+from samedevice.diagnosis.remedies import layers
+from samedevice.diagnosis.remedies.destinations import Destinations
+from samedevice.diagnosis.remedies.placement import made_in_place
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.wording import brief
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
-from samedevice.fixes import edits
 from samedevice.objects.hidden import module_paths
 from samedevice.watch.history import CPU, Event, history_of
 from samedevice.watch.registry import Move, Registry
-from samedevice.watch.stack import in_forward
+from samedevice.watch.stack import in_forward, locations
 
 
-def layer_cause(owner: InLayer, scene: Scene, registry: Registry) -> Cause:
+def layer_cause(
+    owner: InLayer, scene: Scene, registry: Registry, destinations: Destinations
+) -> Cause:
     """Why a layer is on the host while its input is not."""
     model, part = owner.lineage[0], _stranded_part(owner.lineage, registry)
     name = f"{scene.name_of(model)}{module_paths(model).get(id(part), '')}"
@@ -28,12 +34,14 @@ def layer_cause(owner: InLayer, scene: Scene, registry: Registry) -> Cause:
 
     birth, history = registry.birth_of(part), history_of(owner.tensor)
     origin = construction_line(part, birth, part is model) if birth else None
+    lines = locations(birth.stack) if birth else []
+    remedies = layers.moved_when_built(lines[lines.index(origin) :] if origin else [], destinations)
     if birth and in_forward(birth.stack) and next(part.parameters(), None) is not None:
-        return built_in_forward(part, origin)
-    device = edits.device_in_scope(origin, []) if origin else None
-    edit = edits.append_call(origin, f"to({device})") if origin and device else None
+        cause = built_in_forward(part, origin)
+        return cause if cause.caveat() else replace(cause, remedies=remedies)
     if history and (own_move or origin is None):  # the layer moved, and then got this tensor
-        origin, edit = own_line(history.placed), None
+        origin = own_line(history.placed)
+        remedies = made_in_place(origin, history.placed, destinations)
 
     moves = _moves_to_gpu(owner.lineage, registry)
     if moves and (line := own_line(moves[-1].event)):
@@ -41,13 +49,14 @@ def layer_cause(owner: InLayer, scene: Scene, registry: Registry) -> Cause:
             Rule.LAYER_ADDED_AFTER_MOVE,
             origin,
             f"{'replaced' if own_move else 'added'} after the model moved at {brief(line)}",
-            Help("move the model after this line, or move the new part too", edit),
+            Help("move the model after this line, or move the new part too"),
             "new layers and tensors start on cpu",
+            remedies=remedies,
             headline=headline,
         )
-    advice = Help("move it with `.to(device)`", edit)
+    advice = Help("move it with `.to(device)`")
     text = "built here and never moved"
-    return Cause(Rule.MODEL_NOT_MOVED, origin, text, advice, headline=headline)
+    return Cause(Rule.MODEL_NOT_MOVED, origin, text, advice, headline=headline, remedies=remedies)
 
 
 def _moves_to_gpu(lineage: list[nn.Module], registry: Registry) -> list[Move]:
@@ -74,6 +83,7 @@ def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
         f"a new, untrained {name}",
         headline=f"a {name} that `forward` builds is not part of the model",
         caveat=lambda: caveat,
+        remedies=() if is_fixed_filter else layers.built_once(origin),
     )
 
 
@@ -84,5 +94,6 @@ def _sent_to_host(move: Event, headline: str) -> Cause:
         "moved to cpu here, and not back",
         Help("move it back afterwards, or save `state_dict()`, which needs no move"),
         "unlike a tensor, a module moves in place",
+        remedies=layers.saved_in_place(own_line(move)),
         headline=headline,
     )

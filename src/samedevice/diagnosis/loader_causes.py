@@ -7,11 +7,12 @@ from torch import Tensor
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import sample_line
+from samedevice.diagnosis.remedies.samples import kept_on_the_host, no_moves_around, one_dtype
 from samedevice.diagnosis.wording import dtype_name, listed
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
-from samedevice.objects.walk import walk
+from samedevice.objects.walk import Node, walk
 from samedevice.watch.history import Kind
 from samedevice.watch.stack import locate
 
@@ -23,6 +24,7 @@ def pinned_sample(case: Case) -> Cause:
         f"put on {case.tensor.device} here",
         Help("return CPU samples and move the batch in the loop, or drop `pin_memory`"),
         headline=f"a tensor on {case.tensor.device} is pinned, which only a CPU tensor can be",
+        remedies=kept_on_the_host(case.line()),
     )
 
 
@@ -39,6 +41,7 @@ def sample_devices(case: Case) -> Cause:
         text,
         Help("return every sample on cpu, and move the batch in the loop"),
         headline=f"a batch mixes devices: {mix}",
+        remedies=kept_on_the_host(_line_in_dataset(case, dtype=False)),
     )
 
 
@@ -60,6 +63,7 @@ def sample_dtypes(case: Case) -> Cause:
         Help("cast every sample to one dtype here"),
         notes=(f"a worker stacks into the first sample's dtype, {dtype_name(first)}: {outcome}",),
         headline=f"a batch mixes dtypes: {odd}, the rest in {dtype_name(usual)}",
+        remedies=one_dtype(_line_in_dataset(case, dtype=True), _field(case), batch),
     )
 
 
@@ -73,6 +77,7 @@ def forked_worker(case: Case) -> Cause:
         Help("keep samples on cpu and move the batch in the loop, or start workers with `spawn`"),
         notes=("even `torch.cuda.is_available()` in the parent is enough to start CUDA",),
         headline="a forked process uses CUDA, which its parent has already started",
+        remedies=no_moves_around(sample or case.scene.site) if fetch else (),
     )
 
 
@@ -84,9 +89,15 @@ def _odd_samples(case: Case) -> str:
     positions = [position for position, sample in enumerate(batch) if case.fault.blames(sample)]
     indices = listed([fetch.indices[position] for position in positions])
     samples = f"samples {indices}" if len(positions) > 1 else f"sample {indices}"
-    nodes = walk(fetch.samples[positions[0]])
-    field = next((node.path for node in nodes if _is_source(node.value, case.tensor)), "")
-    return f"`{field}` of {samples}" if field else samples
+    field = _field(case)
+    return f"`{field.path}` of {samples}" if field and field.path else samples
+
+
+def _field(case: Case) -> Node | None:
+    """The culprit, where it lies in its sample."""
+    samples = case.scene.fetch.samples if case.scene.fetch else None
+    nodes = (node for sample in samples or () for node in walk(sample))
+    return next((node for node in nodes if _is_source(node.value, case.tensor)), None)
 
 
 def _is_source(value: object, tensor: Tensor) -> bool:

@@ -12,13 +12,13 @@ from samedevice.diagnosis.wording import describe
 from samedevice.faults.records import Fault
 from samedevice.findings.location import Location
 from samedevice.findings.records import Label
-from samedevice.fixes.source import Located, find_node
+from samedevice.fixes.source import Function, Located, find_node
 from samedevice.objects.walk import Node, children, is_a
 from samedevice.watch.history import Event, history_of
 from samedevice.watch.stack import capture, live_frames, locations, program_frames
 
 UNKNOWN = Location("<unknown>", 1, 1, 1, 1)
-_UNRESOLVED = object()
+UNRESOLVED = object()
 _LONGEST_NAME = 40
 
 
@@ -57,14 +57,21 @@ class Scene:
                         return f"self{node.step}"
         return type(value).__name__
 
-    def tensors_at(self, location: Location, device: object) -> list[str] | None:
-        """The variables that hold tensors on `device`, if that line's function is still running."""
+    def variables_of(self, path: str, function: Function | None) -> dict[str, Any] | None:
+        """What a function, or a file's top level, can read. None if it is no longer running."""
+        if function is None:
+            return self.globals_of(path) or None
         for frame in self.frames:
-            code = frame.f_code
-            if (code.co_filename, code.co_qualname) == (location.path, location.function):
-                scope = dict(frame.f_locals)
-                return [n for n, v in scope.items() if is_a(v, Tensor) and v.device == device]
+            is_inside = function.lineno <= frame.f_lineno <= (function.end_lineno or 0)
+            if is_inside and (frame.f_code.co_filename, frame.f_code.co_name) == (
+                path,
+                function.name,
+            ):
+                return {**frame.f_globals, **frame.f_locals}
         return None
+
+    def globals_of(self, path: str) -> dict[str, Any]:
+        return next((dict(f.f_globals) for f in self.frames if f.f_code.co_filename == path), {})
 
     def operands(
         self, fault: Fault, culprit: Tensor | None
@@ -72,7 +79,7 @@ class Scene:
         """The user's name for the culprit, and a label for each operand on the failing line."""
         found = find_node(self.site) if self.frames else None
         name, labels = None, []
-        for part, value in self._values(found[1], fault) if found else ():
+        for part, value in self.operand_values(found[1], fault) if found else ():
             assert found is not None
             blamed = culprit is not None and _stands_for(value, culprit)
             if isinstance(value, Tensor):
@@ -87,12 +94,12 @@ class Scene:
             labels = [Label(self.site, describe(culprit) if culprit is not None else "")]
         return name, tuple(labels)
 
-    def _values(self, node: Located, fault: Fault) -> list[tuple[ast.expr, Any]]:
+    def operand_values(self, node: Located, fault: Fault) -> list[tuple[ast.expr, Any]]:
         scope = {**self.frames[0].f_globals, **self.frames[0].f_locals}
         parts = [part for part in _parts(node) if not isinstance(part, ast.Constant)]
-        values = [_resolve(part, scope) for part in parts]
+        values = [resolve(part, scope) for part in parts]
         # An operand that is itself computed cannot be looked up. It is the one that is left over.
-        open_parts = [position for position, value in enumerate(values) if value is _UNRESOLVED]
+        open_parts = [position for position, value in enumerate(values) if value is UNRESOLVED]
         left_over = [t for t in fault.call.tensors if not any(_holds(v, t) for v in values)]
         is_operator = isinstance(node, ast.BinOp | ast.AugAssign | ast.Compare | ast.Subscript)
         if len(open_parts) == len(left_over) and (is_operator or len(left_over) == 1):
@@ -121,25 +128,25 @@ def _parts(node: Located) -> Iterator[ast.expr]:
                 yield from given.elts if isinstance(given, ast.List | ast.Tuple) else [given]
 
 
-def _resolve(node: ast.expr, scope: dict[str, Any]) -> Any:
+def resolve(node: ast.expr, scope: dict[str, Any]) -> Any:
     """The value of a name, attribute or item, found without running any of the user's code."""
     match node:
         case ast.Constant(value=constant):
             return constant
         case ast.Name(id=name):
-            return scope.get(name, _UNRESOLVED)
+            return scope.get(name, UNRESOLVED)
         case ast.Attribute(value=inner, attr=name):
-            holder, key = _resolve(inner, scope), name
+            holder, key = resolve(inner, scope), name
             if is_a(holder, type(ast)):
-                return vars(holder).get(name, _UNRESOLVED)
+                return vars(holder).get(name, UNRESOLVED)
         case ast.Subscript(value=inner, slice=index):
-            holder, key = _resolve(inner, scope), _resolve(index, scope)
+            holder, key = resolve(inner, scope), resolve(index, scope)
         case _:
-            return _UNRESOLVED
+            return UNRESOLVED
     if type(key) not in (str, int):
-        return _UNRESOLVED
+        return UNRESOLVED
     held = (child.value for child in children(Node(holder)) if str(child.key) == str(key))
-    return next(held, _UNRESOLVED)
+    return next(held, UNRESOLVED)
 
 
 def _holds(value: Any, tensor: Tensor) -> bool:

@@ -8,12 +8,15 @@ from samedevice.diagnosis.hidden_causes import hidden_cause
 from samedevice.diagnosis.layer_causes import layer_cause
 from samedevice.diagnosis.lines import is_method_of, own_line, result_is_lost
 from samedevice.diagnosis.owners import InHidden, InLayer, InOptimizer, find_owner
+from samedevice.diagnosis.remedies import layers, placement
+from samedevice.diagnosis.remedies.destinations import Destinations
 from samedevice.diagnosis.scene import Scene, root_of
 from samedevice.diagnosis.wording import brief
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
-from samedevice.fixes import edits
+from samedevice.fixes.source import find_node
+from samedevice.fixes.statements import keep_result
 from samedevice.objects.walk import is_a, walk
 from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import Event, Kind, history_of
@@ -35,6 +38,7 @@ class StrayCauses:
         self._scene = scene
         self._registry = registry
         self._home = home
+        self._destinations = Destinations(scene, registry, home)
 
     def of(self, culprit: Tensor) -> Cause:
         history = history_of(culprit)
@@ -42,7 +46,7 @@ class StrayCauses:
             case InHidden() as owner if self._predates_move(owner):
                 return hidden_cause(owner.hidden, self._scene.name_of(owner.model), self._registry)
             case InLayer() as owner if culprit.is_cpu:
-                return layer_cause(owner, self._scene, self._registry)
+                return layer_cause(owner, self._scene, self._registry, self._destinations)
             case InOptimizer(parameter=parameter) if history:
                 if cause := state_cause(parameter, history.placed):
                     return cause
@@ -110,47 +114,43 @@ class StrayCauses:
         moved = own_line(root.moved) if root.moved else None
         notes = (f"a part or copy of it was moved at {brief(moved)}",) if moved else ()
         advice = f"{advice} with `.to(device)`"
+        maker = None if root.kind is Kind.BATCHED else origin
         return Cause(
             Rule.INPUT_NOT_MOVED,
             origin,
             f"{text}, and this one is never moved",
             Help(advice),
             notes=notes,
+            remedies=placement.made_in_place(maker, root, self._destinations),
         )
 
     def _made_on_host(self, root: Event) -> Cause:
         method = self._running_method(root)
         # A model's own line must change even when the call that fails is in other code.
         origin = own_line(root, method if method and method.package else self._scene.site)
-        device = self._device_at(origin)
-        edit = edits.give_device(origin, root.operation, device) if origin and device else None
+        remedies = placement.made_in_place(origin, root, self._destinations)
         text, advice = _how_made(root)
         if method is None and not in_forward(root.stack):
-            return Cause(Rule.TENSOR_WITHOUT_DEVICE, origin, text, Help(advice, edit))
+            return Cause(Rule.TENSOR_WITHOUT_DEVICE, origin, text, Help(advice), remedies=remedies)
         where = f"`{method.function}`" if method else "the model"
         label = "`model.to(device)` cannot move a tensor made later"
         text = f"{text} while {where} ran on {self._home}"
-        return Cause(Rule.CPU_TENSOR_IN_FORWARD, origin, text, Help(advice, edit), label)
-
-    def _device_at(self, origin: Location | None) -> str | None:
-        if origin is None:
-            return None
-        tensors = self._scene.tensors_at(origin, self._home)
-        if tensors is None and not is_method_of(origin, map(type, self._registry.modules)):
-            tensors = []  # only a model's method can be trusted to be given GPU tensors
-        return edits.device_in_scope(origin, tensors)
+        return Cause(
+            Rule.CPU_TENSOR_IN_FORWARD, origin, text, Help(advice), label, remedies=remedies
+        )
 
     def _has_layers_on(self, device: torch.device) -> bool:
         return any(p.device == device for m in self._registry.models for p in m.parameters())
 
     def _copied_before_move(self, event: Event, move: Event) -> Cause:
-        line = own_line(move)
+        line, origin = own_line(move), own_line(event, self._scene.site)
         return Cause(
             Rule.COPIED_BEFORE_MOVE,
-            own_line(event, self._scene.site),
+            origin,
             f"taken from the model before it moved{f' at {brief(line)}' if line else ''}",
             Help("take it after the move, or move it too"),
             "a copy or view does not follow its parameter",
+            remedies=layers.moved_before(line, origin),
         )
 
     def _wrong_gpu(self, culprit: Tensor, root: Event) -> Cause:
@@ -158,14 +158,14 @@ class StrayCauses:
             advice = Help(f"move it to {self._home} here, where two stages of the model meet")
             return Cause(Rule.WRONG_GPU, self._scene.site, "", advice)
         origin = own_line(root, self._scene.site)
-        device = self._device_at(origin) or "device"
         is_bare = not root.explicit and root.kind is not Kind.LOADED
         return Cause(
             Rule.WRONG_GPU,
             origin,
             f"put on {culprit.device} here",
-            Help(f"use `.to({device})`, with the device of the tensors that it will meet"),
+            Help("use `.to(device)`, with the device of the tensors that it will meet"),
             "with no index, this means the current GPU" if is_bare else "",
+            remedies=placement.sent_to_the_right_gpu(origin, self._destinations),
         )
 
 
@@ -182,6 +182,7 @@ def state_cause(parameter: Tensor, state: Event | None) -> Cause | None:
         Help("move the model before the optimizer is built, stepped or given its `state_dict`"),
         notes=(f"the state dates from {brief(made)}",) if made else (),
         headline=f"the optimizer's state is not on {parameter.device} with its parameters",
+        remedies=layers.moved_before_the_optimizer(own_line(history.placed)),
     )
 
 
@@ -191,11 +192,15 @@ def _was_lost(move: Event) -> bool:
 
 def _discarded(move: Event) -> Cause:
     origin = locations(move.stack)[0]
+    found = find_node(origin)
     return Cause(
         Rule.DISCARDED_MOVE,
         origin,
         f"`Tensor.{move.operation}` returns a moved copy, and nothing keeps it",
-        Help("keep the result, and use it in place of the original", edits.keep_result(origin)),
+        Help(
+            "keep the result, and use it in place of the original",
+            keep_result(*found) if found else (),
+        ),
         "the original stays where it was",
     )
 

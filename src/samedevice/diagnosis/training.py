@@ -14,6 +14,7 @@ from samedevice.diagnosis.hidden_causes import hidden_cause
 from samedevice.diagnosis.layer_causes import built_in_forward
 from samedevice.diagnosis.lines import construction_line
 from samedevice.diagnosis.owners import lineages, tensors_of
+from samedevice.diagnosis.remedies.layers import added_before_the_optimizer
 from samedevice.diagnosis.scene import Scene
 from samedevice.faults.optimizers import is_moved_leaf
 from samedevice.findings.catalogue import Rule
@@ -118,12 +119,14 @@ class TrainingAudit:
     def _late_cause(self, model: nn.Module, layer: nn.Module, scene: Scene) -> Cause:
         birth = self._registry.birth_of(layer)
         assert birth is not None
+        origin = construction_line(layer, birth, is_model=False)
         return Cause(
             Rule.MISSING_FROM_OPTIMIZER,
-            construction_line(layer, birth, is_model=False),
+            origin,
             "registered after the optimizer took the model's parameters",
             Help("build the optimizer after this line"),
             headline=f"`{scene.name_of(model)}{module_paths(model)[id(layer)]}` is never trained",
+            remedies=added_before_the_optimizer(origin),
         )
 
 

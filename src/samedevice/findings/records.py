@@ -18,7 +18,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Edit:
-    """Text to put in place of a span."""
+    """Text to put in place of a span, which may be empty."""
 
     location: Location
     replacement: str
@@ -27,13 +27,12 @@ class Edit:
 @dataclass(frozen=True)
 class Help:
     text: str
-    edit: Edit | None = None
+    edits: tuple[Edit, ...] = ()
+    """To be made together, if at all."""
     unsafe: bool = False
-    """Whether the edit changes what trains, or what a checkpoint holds."""
-
-    @property
-    def edits(self) -> tuple[Edit, ...]:
-        return (self.edit,) if self.edit else ()
+    """Whether the edits change what trains, what a checkpoint holds, or other values."""
+    is_a_guess: bool = False
+    """Worth a trial run, but not worth showing before one."""
 
 
 @dataclass
@@ -58,6 +57,8 @@ class Finding:
     """Other lines that take part, such as the earlier access of a race."""
     notes: tuple[str, ...] = ()
     helps: tuple[Help, ...] = ()
+    alternatives: tuple[Help, ...] = ()
+    """What `fix` tries when the edits of `helps` do not work. Reports leave them out."""
     error: str | None = None
     """What PyTorch raised, if it did."""
     repair: str | None = None

@@ -15,7 +15,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 class Source:
     def __init__(self, path: str, text: str) -> None:
         self.path = path
-        self._text = text
+        self.lines = text.split("\n")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gave them when it compiled the file
             self.tree = ast.parse(text)
@@ -42,14 +42,48 @@ class Source:
                     found = node
         return found
 
-    def locate(self, node: Located, function: str = "") -> Location:
+    def locate(self, node: Located | ast.keyword, function: str = "") -> Location:
         lines = (node.lineno, node.end_lineno or node.lineno)
         return Location.from_offsets(
             self.path, lines, (node.col_offset, node.end_col_offset), function
         )
 
     def text(self, node: ast.AST) -> str:
-        return ast.get_source_segment(self._text, node) or ast.unparse(node)
+        if not isinstance(node, Located | ast.keyword):
+            return ast.unparse(node)
+        return self.text_at(self.locate(node))
+
+    def text_at(self, span: Location) -> str:
+        lines = self.lines[span.line - 1 : span.end_line]
+        lines[-1] = lines[-1][: span.end_column - 1]
+        return "\n".join(lines)[span.column - 1 :]
+
+    def indent(self, statement: ast.stmt) -> str | None:
+        """None unless the statement has its lines to itself, so that others can go around it."""
+        span = self.locate(statement)
+        before = self.lines[span.line - 1][: span.column - 1]
+        after = self.lines[span.end_line - 1][span.end_column - 1 :].lstrip()
+        is_branch = self.text(statement).startswith("elif") and isinstance(statement, ast.If)
+        return None if before.strip() or after[:1] not in ("", "#") or is_branch else before
+
+    def whole_lines(self, statement: ast.stmt) -> tuple[Location, str]:
+        """The span of the statement's lines with their ends, and its text with its comment."""
+        last = statement.end_lineno or statement.lineno
+        text = "\n".join(self.lines[statement.lineno - 1 : last]).lstrip()
+        return Location(self.path, statement.lineno, 1, last + 1, 1), text
+
+    def block(self, statement: ast.AST) -> list[ast.stmt]:
+        """The statement and its siblings."""
+        parent = self.parent(statement)
+        blocks = (getattr(parent, field, None) for field in ("body", "orelse", "finalbody"))
+        return next((b for b in blocks if isinstance(b, list) and statement in b), [])
+
+    def quoted(self, word: str) -> str:
+        """In the quotes that the file prefers."""
+        strings = (n for n in ast.walk(self.tree) if isinstance(n, ast.Constant))
+        heads = [self.text(n)[:3] for n in strings if isinstance(n.value, str)]
+        marks = [head[:1] for head in heads if head not in ('"""', "'''")]
+        return f"'{word}'" if marks.count("'") > marks.count('"') else f'"{word}"'
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while (node := self._parents.get(node)) is not None:  # type: ignore[assignment]
@@ -58,11 +92,14 @@ class Source:
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
 
-    def statement(self, node: Located) -> ast.stmt:
+    def statement(self, node: ast.AST) -> ast.stmt:
         return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))
 
     def function(self, node: ast.AST) -> Function | None:
         return next((n for n in self.ancestors(node) if isinstance(n, Function)), None)
+
+    def class_of(self, node: ast.AST) -> ast.ClassDef | None:
+        return next((n for n in self.ancestors(node) if isinstance(n, ast.ClassDef)), None)
 
 
 @functools.lru_cache(maxsize=32)
@@ -81,3 +118,38 @@ def find_node(location: Location | None) -> tuple[Source, Located] | None:
 
 def names_read(node: ast.AST) -> list[ast.Name]:
     return [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+
+
+def called_name(node: ast.AST | None) -> str | None:
+    """`zeros` for `torch.zeros(3)` and for `zeros(3)`."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name
+    return None
+
+
+def keyword_of(node: ast.AST, name: str) -> ast.keyword | None:
+    keywords = node.keywords if isinstance(node, ast.Call) else []
+    return next((keyword for keyword in keywords if keyword.arg == name), None)
+
+
+def root_name(node: ast.AST) -> str | None:
+    """`batch` for `batch["x"].shape`. None unless the node is such a chain."""
+    while isinstance(node, ast.Attribute) or (
+        isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
+    ):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def start_of(span: Location) -> Location:
+    return Location(span.path, span.line, span.column, span.line, span.column)
+
+
+def end_of(span: Location) -> Location:
+    return Location(span.path, span.end_line, span.end_column, span.end_line, span.end_column)
+
+
+def through(first: Location, last: Location) -> Location:
+    """From the start of one span to the end of another."""
+    return Location(first.path, first.line, first.column, last.end_line, last.end_column)

@@ -1,0 +1,1 @@
+"""The edits that may remove each cause, best first. Only a trial run proves one."""

@@ -1,0 +1,114 @@
+"""How the code at some place can name the GPU that a tensor belongs on."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.diagnosis.scene import UNRESOLVED, Scene, resolve
+from samedevice.fixes.edits import Edits
+from samedevice.fixes.scope import Scope, unconditional_moves
+from samedevice.fixes.source import Source, names_read, root_name
+from samedevice.fixes.statements import device_set_later
+from samedevice.objects.walk import is_a
+from samedevice.watch.registry import Registry
+
+_MOST = 2  # of each kind, as each costs a run of the program
+
+
+class Destination(NamedTuple):
+    move: str
+    """A call, such as `to(x.device)`."""
+    device: str | None
+    """None for the file's own way to name a GPU outright, which we never pass as `device=`."""
+    is_a_guess: bool = False
+    preparation: Edits = ()
+
+
+def _named(device: str, is_a_guess: bool = False, preparation: Edits = ()) -> Destination:
+    return Destination(f"to({device})", device, is_a_guess, preparation)
+
+
+class Destinations:
+    def __init__(self, scene: Scene, registry: Registry, home: torch.device | None) -> None:
+        self._scene, self._registry, self._home = scene, registry, home
+
+    def at(self, source: Source, node: ast.AST, for_a_layer: bool = False) -> list[Destination]:
+        """A method follows its tensors. Other code goes by the device variable that it uses."""
+        if self._home is None:
+            return []
+        scope, holder = Scope(source, node), source.class_of(node)
+        values = self._scene.variables_of(source.path, scope.function)
+        is_running = values is not None
+        if values is None:
+            values = self._scene.globals_of(source.path)
+            values = {n: v for n, v in values.items() if n not in scope.local_names}
+            kinds = (m for m in self._registry.modules if holder and _is_of(m, holder.name))
+            values["self"] = next(kinds, UNRESOLVED)
+        is_method = holder is not None and getattr(scope.function, "name", "") != "__init__"
+
+        tensors = list(self._of_tensors(scope, values, is_running, is_method))[:_MOST]
+        variables = list(self._variables(scope, values))[:_MOST]
+        models = list(self._of_models(scope, values))[:1]
+        if is_method:
+            return [*tensors, *models, *(destination for _, destination in variables)]
+        read = {name.id for name in names_read(scope.function or source.tree)}
+        used = [destination for name, destination in variables if name in read]
+        others = [
+            *(destination for name, destination in variables if name not in read),
+            *self._set_later(source, node, values),
+            *([] if holder else self._outright(source)),
+        ]
+        # Data follows a model, and not the other way round.
+        return [*used, *(others + tensors if for_a_layer else tensors + others), *models]
+
+    def _of_tensors(
+        self, scope: Scope, values: dict[str, Any], is_running: bool, is_method: bool
+    ) -> Iterator[Destination]:
+        evident = [] if is_running else scope.evident_tensors()
+        for reference in scope.references():
+            text, value = ast.unparse(reference), resolve(reference, values)
+            if is_a(value, Tensor) and value.device == self._home:
+                if not scope.is_moved_later(text):
+                    yield _named(f"{text}.device")
+            elif value is UNRESOLVED and text in evident:
+                yield _named(f"{text}.device", is_a_guess=not is_method)
+        if not is_running and not evident:
+            parameters = [name for name in scope.parameters if name not in ("self", "cls", "ctx")]
+            yield from (_named(f"{name}.device", is_a_guess=True) for name in parameters[:1])
+
+    def _variables(self, scope: Scope, values: dict[str, Any]) -> Iterator[tuple[str, Destination]]:
+        for variable in scope.device_variables():
+            value, text = resolve(variable, values), ast.unparse(variable)
+            if self._is_home(value) or (value is UNRESOLVED and "device" in text):
+                yield root_name(variable) or "", _named(text, is_a_guess=value is UNRESOLVED)
+
+    def _of_models(self, scope: Scope, values: dict[str, Any]) -> Iterator[Destination]:
+        for name in scope.local_names:
+            model = values.get(name)
+            first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+            if first is not None and first.device == self._home:
+                yield _named(f"next({name}.parameters()).device", is_a_guess=name != "self")
+
+    def _set_later(
+        self, source: Source, node: ast.AST, values: dict[str, Any]
+    ) -> Iterator[Destination]:
+        if self._is_home(values.get("device")) and (edits := device_set_later(source, node)):
+            yield _named("device", preparation=edits)
+
+    def _outright(self, source: Source) -> list[Destination]:
+        """Only for a file that cannot run without CUDA as it is."""
+        moves = (move for move, device in unconditional_moves(source) if self._is_home(device))
+        return [Destination(move, None) for move in moves][:1]
+
+    def _is_home(self, value: object) -> bool:
+        if type(value) not in (str, int, torch.device):
+            return False
+        name, home = f"cuda:{value}" if type(value) is int else str(value), str(self._home)
+        return name.removesuffix(":0") == home.removesuffix(":0")
+
+
+def _is_of(module: nn.Module, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for kind in type(module).__mro__)

@@ -1,0 +1,60 @@
+"""Judges a patched run against the run before it."""
+
+from dataclasses import dataclass
+
+from samedevice.findings.catalogue import Rule
+from samedevice.findings.records import Finding, Report
+from samedevice.fixes.outputs import difference
+
+# Mending these is meant to change what a program prints, if only its count of parameters.
+_RETRAINED = (
+    Rule.UNREGISTERED_MODULE,
+    Rule.UNREGISTERED_PARAMETER,
+    Rule.PARAMETER_LOST,
+    Rule.WRONG_GENERATOR,
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    report: Report
+    output: str = ""
+    """What the program wrote to standard output."""
+    error_output: str = ""
+    timed_out: bool = False
+
+    @property
+    def crash(self) -> str | None:
+        """The program's last words, if it failed and no finding explains why."""
+        is_explained = any(not finding.repair for finding in self.report.errors)
+        if self.report.finished or self.timed_out or is_explained:
+            return None
+        return self.error_output.strip().rpartition("\n")[2] or "it exits with a failure"
+
+
+def keeps_values(finding: Finding) -> bool:
+    """Whether the healed run has shown the values that the edit must give."""
+    return finding.repair is not None and not finding.caveat and finding.rule not in _RETRAINED
+
+
+def breakage(before: Run, after: Run) -> str | None:
+    if after.report.failures:
+        return "samedevice itself fails on the patched program"
+    if after.crash and after.crash != before.crash:
+        return f"the program then fails: {after.crash}"
+    return None
+
+
+def lost_gpu_work(before: Run, after: Run) -> str | None:
+    """The cheapest way to silence a device fault is to leave the GPU."""
+    old, new = (run.report.checked.get("gpu_tensors", 0) for run in (before, after))
+    # Healing makes copies that a fix has no need of, so only a collapse counts.
+    return "the work then leaves the GPU" if old and 4 * new < old - 8 else None
+
+
+def changed_values(before: Run, after: Run, again: Run | None = None) -> str | None:
+    if before.crash and not after.crash:
+        return f"it would hide another failure: {before.crash}"
+    whole = before.report.finished and after.report.finished
+    change = difference(before.output, after.output, whole=whole, again=again and again.output)
+    return change and f"it changes what the program prints: {change}"

@@ -1,0 +1,151 @@
+"""Finds the edits that mend a program, by running it with them.
+
+An edit is kept if its finding is gone, whatever new findings it brings can be mended in turn, and
+`proof` has no objection. Edits are tried together, and apart only when that fails.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from samedevice.findings.location import Location
+from samedevice.findings.records import Finding, Help
+from samedevice.fixes import proof
+from samedevice.fixes.patch import EditError, Patch
+from samedevice.fixes.proof import Run
+
+MOST_RUNS = 50
+_LONGEST_CHAIN = 8  # of findings that each appear only once the last is mended
+
+Runner = Callable[[Mapping[str, bytes], str], Run]
+"""Runs the program with these files in place of the real ones. It is told what the run is for."""
+
+
+@dataclass(eq=False)
+class Problem:
+    """A finding's identity from run to run, while its lines move."""
+
+    objections: list[str] = field(default_factory=list)
+    """One for each edit that was tried and dropped."""
+
+
+class Step(NamedTuple):
+    problem: Problem
+    finding: Finding
+    advice: Help
+    patch: Patch
+    """The text to which the finding's locations refer."""
+
+
+@dataclass(frozen=True)
+class State:
+    patch: Patch
+    run: Run
+    open: dict[Problem, Finding]
+    steps: tuple[Step, ...] = ()
+
+
+def remedies(finding: Finding, unsafe: bool) -> list[Help]:
+    offered = (*finding.helps, *finding.alternatives)
+    return [advice for advice in offered if advice.edits and (unsafe or not advice.unsafe)]
+
+
+class Search:
+    def __init__(self, runner: Runner, unsafe: bool) -> None:
+        self._runner, self._unsafe = runner, unsafe
+        self.runs = 0
+
+    def mend(self, patch: Patch) -> State:
+        run = self._run(patch, "the program as it is")
+        state = State(patch, run, {Problem(): finding for finding in run.report.findings})
+        if run.report.failures:
+            return state
+        return self._settle(state, left_alone=set(), depth=0)
+
+    def _run(self, patch: Patch, purpose: str) -> Run:
+        self.runs += 1
+        return self._runner(patch.files, purpose)
+
+    def _settle(self, state: State, left_alone: set[Problem], depth: int) -> State:
+        width = None
+        while self.runs < MOST_RUNS and (batch := self._next_batch(state, left_alone)[:width]):
+            outcome = self._attempt(state, batch, depth)
+            if isinstance(outcome, State):
+                state = outcome
+            elif len(batch) > 1:
+                width = len(batch) // 2
+            else:
+                batch[0].problem.objections.append(outcome)
+                width = None
+        return state
+
+    def _next_batch(self, state: State, left_alone: set[Problem]) -> list[Step]:
+        steps = list(self._candidates(state, left_alone))
+        # Edits that must keep the values go by themselves, or the others would hide a change.
+        exact = [step for step in steps if proof.keeps_values(step.finding)]
+        batch: list[Step] = []
+        for step in exact or steps:
+            if not any(state.patch.collide(step.advice.edits, s.advice.edits) for s in batch):
+                batch.append(step)
+        return batch
+
+    def _candidates(self, state: State, left_alone: set[Problem]) -> Iterator[Step]:
+        for problem, finding in state.open.items():
+            untried = remedies(finding, self._unsafe)[len(problem.objections) :]
+            for advice in untried if problem not in left_alone else ():
+                try:
+                    state.patch.with_edits(advice.edits)
+                except EditError as error:
+                    problem.objections.append(str(error))
+                else:
+                    yield Step(problem, finding, advice, state.patch)
+                    break
+
+    def _attempt(self, state: State, batch: Sequence[Step], depth: int) -> State | str:
+        """The state with these edits and all that they call for, or why they are no good."""
+        try:
+            patch = state.patch.with_edits([edit for step in batch for edit in step.advice.edits])
+        except EditError as error:
+            return str(error)
+        rules = ", ".join(dict.fromkeys(step.finding.rule for step in batch))
+        run = self._run(patch, f"with {'an edit' if len(batch) == 1 else 'edits'} for {rules}")
+        remaining = {_place(finding, _as_is, site=True) for finding in run.report.findings}
+        if any(_place(step.finding, patch.follow, site=True) in remaining for step in batch):
+            return "the fault remains"
+        if objection := proof.breakage(state.run, run):
+            return objection
+
+        targets = {step.problem for step in batch}
+        known = {_place(f, patch.follow): p for p, f in state.open.items() if p not in targets}
+        found = {known.pop(_place(f, _as_is), None) or Problem(): f for f in run.report.findings}
+        after = State(patch, run, found, (*state.steps, *batch))
+        # Past the end of the last run, findings are not the edit's doing.
+        if state.run.report.finished and depth < _LONGEST_CHAIN:
+            after = self._settle(after, set(state.open), depth + 1)
+        return self._objection(state, after) or after
+
+    def _objection(self, before: State, after: State) -> str | None:
+        new = [finding for problem, finding in after.open.items() if problem not in before.open]
+        errors = [finding for finding in new if finding.severity == "error"]
+        if errors and before.run.report.finished:
+            return f"it leads to a fault that no edit mends: {errors[0].message}"
+        if objection := proof.lost_gpu_work(before.run, after.run):
+            return objection
+        steps = after.steps[len(before.steps) :]
+        is_exact = all(proof.keeps_values(step.finding) for step in steps)
+        if not is_exact or not proof.changed_values(before.run, after.run):
+            return None
+        again = self._run(before.patch, "without those edits, to tell noise from a change")
+        return proof.changed_values(before.run, after.run, again)
+
+
+def _as_is(location: Location) -> tuple[str, int, int]:
+    return os.path.realpath(location.path), location.line, location.column
+
+
+def _place(
+    finding: Finding, position: Callable[[Location], tuple[str, int, int]], site: bool = False
+) -> Hashable:
+    origin = position(finding.origin or finding.site)
+    return finding.rule, origin, position(finding.site) if site else None

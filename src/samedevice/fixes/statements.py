@@ -1,0 +1,152 @@
+"""Edits that add, move or rewrite statements. Each is empty where the code has another shape."""
+
+import ast
+
+from samedevice.findings.location import Location
+from samedevice.findings.records import Edit
+from samedevice.fixes.edits import Edits, receiver_of, rewrite
+from samedevice.fixes.source import Source, called_name, names_read, root_name
+
+
+def _line_start(source: Source, line: int) -> Location:
+    return Location(source.path, line, 1, line, 1)
+
+
+def insert_before(source: Source, statement: ast.stmt, text: str) -> Edits:
+    """Above the comments that belong to the statement, too."""
+    if (indent := source.indent(statement)) is None or hasattr(statement, "decorator_list"):
+        return ()
+    block = source.block(statement)
+    earlier = block[: block.index(statement)]
+    limit = (earlier[-1].end_lineno or 0) if earlier else 2  # a shebang and a coding line stay
+    line = statement.lineno
+    while line - 1 > limit and source.lines[line - 2].startswith(f"{indent}#"):
+        line -= 1
+    return (Edit(_line_start(source, line), f"{indent}{text}\n"),)
+
+
+def insert_after(source: Source, statement: ast.stmt, text: str) -> Edits:
+    if (indent := source.indent(statement)) is None:
+        return ()
+    line = statement.end_lineno or statement.lineno
+    column = len(source.lines[line - 1]) + 1
+    return (Edit(Location(source.path, line, column, line, column), f"\n{indent}{text}"),)
+
+
+def hoist(source: Source, statement: ast.stmt, above: ast.AST) -> Edits:
+    """Move a statement up its block, to just before the sibling that holds `above`."""
+    block = source.block(statement)
+    earlier = block[: block.index(statement)]
+    anchor = next((line for line in earlier if above in ast.walk(line)), None)
+    if anchor is None or source.indent(statement) is None:
+        return ()
+    span, text = source.whole_lines(statement)
+    arrival = insert_before(source, anchor, text)
+    return (*arrival, Edit(span, "")) if arrival else ()
+
+
+def hoist_above_optimizer(source: Source, statement: ast.stmt, model: str) -> Edits:
+    """Above the first line that takes the parameters of `model` as it is now."""
+    block, anchor = source.block(statement), None
+    for line in reversed(block[: block.index(statement)]):
+        if any(ast.unparse(target) == model for target in getattr(line, "targets", ())):
+            break
+        owners = (receiver_of(n, "parameters", "named_parameters") for n in ast.walk(line))
+        if any(owner and ast.unparse(owner) == model for owner in owners):
+            anchor = anchor if hasattr(line, "decorator_list") else line
+    return hoist(source, statement, anchor) if anchor else ()
+
+
+def device_set_later(source: Source, node: ast.AST) -> Edits:
+    """Hoist the block's one `device = ...` above `node`, if it needs nothing but torch."""
+    statement = source.statement(node)
+    lines = [line for line in source.block(statement) if isinstance(line, ast.Assign)]
+    setters = [line for line in lines if ast.unparse(line.targets[0]) == "device"]
+    if len(setters) != 1 or any(name.id != "torch" for name in names_read(setters[0])):
+        return ()
+    return hoist(source, setters[0], node)
+
+
+def is_returned(source: Source, node: ast.AST) -> bool:
+    """Whether the function returns this value, at once or through a variable."""
+    statement, function = source.statement(node), source.function(node)
+    if function is None or getattr(statement, "value", None) is not node:
+        return False
+    returned = {
+        ast.unparse(n.value) for n in ast.walk(function) if type(n) is ast.Return and n.value
+    }
+    return any(ast.unparse(n) in returned for n in (node, *getattr(statement, "targets", ())))
+
+
+def imported(source: Source, module: str) -> tuple[str, Edits]:
+    """The file's name for a module such as `torch.nn`, and the import that it lacks, if any."""
+    package, _, name = module.rpartition(".")
+    imports = [line for line in source.tree.body if isinstance(line, ast.Import | ast.ImportFrom)]
+    spellings = []
+    for line in imports:
+        for alias in line.names:
+            full = f"{line.module}.{alias.name}" if isinstance(line, ast.ImportFrom) else alias.name
+            bound = alias.asname or alias.name
+            if full == module:
+                spellings.append(bound)
+            elif package and full == package:
+                spellings.append(f"{bound}.{name}")
+            elif package and bound.startswith(f"{package}."):
+                spellings.append(module)
+    if spellings:
+        return min(spellings, key=len), ()
+    plain = [line for line in imports if getattr(line, "module", None) != "__future__"]
+    is_taken = any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(source.tree))
+    if not plain or is_taken:
+        return "", ()
+    text = f"from {package} import {name}" if package else f"import {name}"
+    edits = insert_before(source, plain[0], text)
+    return (name if edits else ""), edits
+
+
+def keep_result(source: Source, move: ast.AST) -> Edits:
+    """`x.to(device)` to `x = x.to(device)`, also for several at once and for a dict's values."""
+    statement = source.statement(move)
+    if in_dict := _store_in_dict(source, statement, move):
+        return in_dict
+    if not isinstance(statement, ast.Expr):
+        return ()
+    moves = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
+    tensors = [receiver_of(call, "to", "cuda") for call in moves]
+    names = [
+        source.text(t) for t in tensors if t and (root_name(t) or isinstance(t, ast.Subscript))
+    ]
+    if move not in moves or len(names) < len(moves):
+        return ()
+    return rewrite(source, statement, f"{', '.join(names)} = {source.text(statement)}")
+
+
+def _store_in_dict(source: Source, statement: ast.stmt, move: ast.AST) -> Edits:
+    """For `for value in batch.values(): value = value.cuda()`, which leaves `batch` as it was."""
+    tensor = receiver_of(move, "to", "cuda")
+    loop = next((n for n in source.ancestors(statement) if isinstance(n, ast.For)), None)
+    table = receiver_of(loop.iter, "items", "values") if loop else None
+    if not (isinstance(tensor, ast.Name) and loop and table and root_name(table)):
+        return ()
+    is_read_later = any(n.id == tensor.id and n.lineno > statement.lineno for n in names_read(loop))
+    if getattr(statement, "value", None) is not move or is_read_later:
+        return ()
+    name = source.text(table)
+    match loop.target, called_name(loop.iter):
+        case ast.Tuple([ast.Name(id=key), ast.Name(id=value)]), "items" if value == tensor.id:
+            header: Edits = ()
+        case ast.Name(id=value), "values" if value == tensor.id:
+            key = unused_name(source, "key")
+            header = rewrite(source, loop.target, f"{key}, {value}")
+            header += rewrite(source, loop.iter, f"{name}.items()")
+        case _:
+            return ()
+    return header + rewrite(source, statement, f"{name}[{key}] = {source.text(move)}")
+
+
+def unused_name(source: Source, wanted: str) -> str:
+    """`wanted`, or a variant that names no variable, attribute or function in the file."""
+    fields = ("id", "attr", "arg", "name")
+    taken = {getattr(node, field, None) for node in ast.walk(source.tree) for field in fields}
+    variants = (wanted, *(f"{wanted}{number}" for number in range(2, len(taken) + 3)))
+    return next(name for name in variants if name not in taken)
