@@ -7,7 +7,6 @@ from torch import nn
 import samedevice
 from commands import python
 from commands import samedevice as command
-from samedevice.findings.catalogue import Rule
 from training import train
 
 ROOT = Path(__file__).parents[1]
@@ -59,8 +58,3 @@ def test_check_catches_an_optimizer_built_before_adopt():
         "`model.hidden` is never trained",
     )
     assert "samedevice.adopt" in Path(__file__).read_text().splitlines()[finding.origin.line - 1]
-
-
-def test_the_manual_lists_every_rule():
-    page = (ROOT / "docs/rules.md").read_text()
-    assert re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE) == list(Rule)

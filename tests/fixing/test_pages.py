@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 import samedevice
+from samedevice.cli.main import main
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.pages import page, summary
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(path.stem for path in (ROOT / "src/samedevice/findings/pages").glob("*.md"))
 
 
 def block(rule, language):
@@ -45,9 +45,9 @@ def checked(script, path):
     return {finding.rule for finding in report.findings}, error
 
 
-@pytest.mark.parametrize("rule", PAGES)
+@pytest.mark.parametrize("rule", Rule)
 def test_the_example_shows_the_rule_and_the_diff_cures_it(rule, tmp_path):
-    text, example = page(Rule(rule)), block(rule, "python")
+    text, example = page(rule), block(rule, "python")
     assert re.findall(r"^#+ .*", re.sub(r"(?s)```.*?```", "", text), re.MULTILINE) == [
         f"# {rule}",
         *("## Why", "## Example", "## Fix"),
@@ -57,3 +57,23 @@ def test_the_example_shows_the_rule_and_the_diff_cures_it(rule, tmp_path):
     rules, error = checked(example, tmp_path / "faulty.py")
     assert rules == {rule}, error
     assert checked(patched(example, block(rule, "diff")), tmp_path / "fixed.py") == (set(), None)
+
+
+def test_the_manual_is_an_index_of_the_pages():
+    index = (ROOT / "docs" / "rules.md").read_text()
+    rows = re.findall(r"^\| \[`(.*?)`\]\((.*?)\) \| (.*) \|$", index, re.MULTILINE)
+    assert [(name, text) for name, _, text in rows] == [(rule, summary(rule)) for rule in Rule]
+    assert all((ROOT / "docs" / link).read_text() == page(name) for name, link, _ in rows)
+
+
+@pytest.mark.parametrize("word", ["wrong-gpu", "error[wrong-gpu]:", "WRONG_GPU"])
+def test_explain_prints_the_page(word, capsys):
+    assert main(["explain", word]) == 0
+    assert capsys.readouterr().out == page(Rule.WRONG_GPU)
+
+
+def test_explain_lists_the_rules_and_suggests_one(capsys):
+    assert main(["explain"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(Rule)
+    assert main(["explain", "wrong-gup"]) == 2
+    assert "did you mean wrong-gpu?" in capsys.readouterr().err

@@ -133,13 +133,9 @@ def _seed() -> None:
 
 def _redirect_streams(folder: Path) -> None:
     writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    targets = (
-        (os.devnull, os.O_RDONLY),
-        (folder / "stdout", writing),
-        (folder / "stderr", writing),
-    )
-    for number, (path, flags) in enumerate(targets):
-        os.dup2(os.open(path, flags), number)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(os.open(folder / "stdout", writing), 1)
+    os.dup2(os.open(folder / "stderr", writing), 2)
     sys.stdin = os.fdopen(0, closefd=False)
     sys.stdout, sys.stderr = (
         os.fdopen(number, "w", 1, "utf-8", "backslashreplace", closefd=False) for number in (1, 2)

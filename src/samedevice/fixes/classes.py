@@ -118,12 +118,11 @@ def build_in_constructor(source: Source, layer: ast.AST) -> Edits:
     if repeats or any(name.id in per_call for name in names_read(layer)):
         return ()
     statement = source.statement(layer)
-    match statement:
-        case ast.Assign(targets=[ast.Name(id=variable)], value=value) if value is layer:
-            name = variable if not _has_attribute(source, variable) else None
-        case _:
-            variable = name = None
-    name = name or unused_name(source, variable or (called_name(layer) or "layer").lower())
+    is_assigned = isinstance(statement, ast.Assign) and statement.value is layer
+    variable = getattr(statement.targets[0], "id", None) if is_assigned else None  # type: ignore[attr-defined]
+    name = variable or (called_name(layer) or "layer").lower()
+    if _has_attribute(source, name):
+        name = unused_name(source, name)
     anchor = _in_order_of_use(constructor, function, statement, layer)
     built = insert_after(source, anchor, f"self.{name} = {source.text(layer)}")
     if not built or isinstance(anchor, ast.Return):

@@ -56,5 +56,6 @@ def changed_values(before: Run, after: Run, again: Run | None = None) -> str | N
     if before.crash and not after.crash:
         return f"it would hide another failure: {before.crash}"
     whole = before.report.finished and after.report.finished
-    change = difference(before.output, after.output, whole=whole, again=again and again.output)
+    repeat = again.output if again else None
+    change = difference(before.output, after.output, whole=whole, again=repeat)
     return change and f"it changes what the program prints: {change}"

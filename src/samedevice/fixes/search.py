@@ -118,7 +118,7 @@ class Search:
 
         targets = {step.problem for step in batch}
         known = {_place(f, patch.follow): p for p, f in state.open.items() if p not in targets}
-        found = {known.pop(_place(f, _as_is), None) or Problem(): f for f in run.report.findings}
+        found = {known.pop(_place(f, _as_is), Problem()): f for f in run.report.findings}
         after = State(patch, run, found, (*state.steps, *batch))
         # Past the end of the last run, findings are not the edit's doing.
         if state.run.report.finished and depth < _LONGEST_CHAIN:

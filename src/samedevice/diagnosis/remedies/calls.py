@@ -161,3 +161,11 @@ def loaded_onto_the_host(line: Location | None) -> Offers:
         return ()
     change = edits.set_keyword(source, call, "map_location", source.quoted("cpu"))
     return offer('pass `map_location="cpu"`', change)
+
+
+def made_blocking(download: Location | None) -> Offers:
+    if not (found := find_node(download)) or not isinstance(call := found[1], ast.Call):
+        return ()
+    plain = edits.without_keyword(found[0], call, "non_blocking")
+    change = edits.rewrite(found[0], call, plain) if plain else ()
+    return offer("drop `non_blocking`, so that the copy has arrived when the call returns", change)

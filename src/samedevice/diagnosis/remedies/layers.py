@@ -69,9 +69,9 @@ def _moves_a_variable(source: Source, move: ast.AST) -> str | None:
 
 def saved_in_place(move: Location | None) -> Offers:
     """For `torch.save(model.cpu().state_dict(), path)`."""
-    if not (found := find_node(move)) or not isinstance(found[1], ast.Call):
+    if not (found := find_node(move)) or not isinstance(call := found[1], ast.Call):
         return ()
-    source, call = found
+    source = found[0]
     reads_state = getattr(source.parent(call), "attr", None) == "state_dict"
     if not reads_state or all(called_name(outer) != "save" for outer in source.ancestors(call)):
         return ()
@@ -80,9 +80,9 @@ def saved_in_place(move: Location | None) -> Offers:
 
 
 def kept_trainable(move: Location | None, is_parameter: bool) -> Offers:
-    if not (found := find_node(move)) or not isinstance(found[1], ast.Call):
+    if not (found := find_node(move)) or not isinstance(call := found[1], ast.Call):
         return ()
-    source, call = found
+    source = found[0]
     if not is_parameter:
         text = "call `.requires_grad_()` after the move (it starts to train)"
         return offer(text, edits.require_grad_last(source, call), unsafe=True)

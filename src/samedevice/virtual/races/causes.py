@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from samedevice.diagnosis.cause import Cause
+from samedevice.diagnosis.remedies.calls import made_blocking
 from samedevice.diagnosis.diagnose import finding_of
 from samedevice.diagnosis.lines import own_line
 from samedevice.diagnosis.wording import brief
@@ -31,6 +32,7 @@ def race(earlier: Use, later: Use, wait: Wait | None) -> Finding:
             f"this only queues the copy, on {other}",
             Help(f"drop `non_blocking`, or call `{_host_wait(earlier.lane)}` before the use"),
             headline=f"{later.line.operation} uses a download that may not have arrived",
+            remedies=made_blocking(_line(earlier.line, later)),
         )
     else:
         cause = _buffer_reused(earlier, later, f"{later.line.operation} refills")
