@@ -6,6 +6,8 @@ PYTEST_DONT_REWRITE, or pytest would warn whenever this is imported before it st
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from samedevice.compat import support
+
 if TYPE_CHECKING:
     from samedevice.data.auditing.audit import audit
     from samedevice.data.collation import Collate, CollateError, collate
@@ -80,7 +82,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'samedevice' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"samedevice.{_HOMES[name]}"), name)
+    with support.relying_on_torch():
+        globals()[name] = value = getattr(import_module(f"samedevice.{_HOMES[name]}"), name)
     return value
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from samedevice import __version__
 from samedevice.cli import audit, check, explain, fix, run
 from samedevice.cli.usage import USAGE_ERROR, UsageError
+from samedevice.compat.support import UnsupportedTorchError, relying_on_torch
 from samedevice.report.text import bug_report
 
 
@@ -23,8 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     stderr = sys.stderr
     try:
-        status: int = options.command(options)
-    except UsageError as error:
+        with relying_on_torch():  # the launcher keeps the program's own errors from coming here
+            status: int = options.command(options)
+    except (UsageError, UnsupportedTorchError) as error:
         print(f"samedevice: {error}", file=stderr)
         return USAGE_ERROR
     except KeyboardInterrupt:

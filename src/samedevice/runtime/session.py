@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from samedevice.compat.support import relying_on_torch
 from samedevice.virtual.gpus import VirtualGpus
 from samedevice.watch.collectives import observe_collectives
 from samedevice.watch.compilers import run_compiled_code_eagerly
@@ -42,7 +43,8 @@ def watching(gpus: int | None, follow_results: bool = True) -> Iterator[Watch]:
         if watch is None:
             watch = Watch(Handler())
             scopes.callback(watch.close)
-            _install(watch, gpus, follow_results)
+            with relying_on_torch():
+                _install(watch, gpus, follow_results)
         elif gpus is not None:
             if not isinstance(watch.device, VirtualGpus):
                 raise RuntimeError("virtual GPUs cannot be switched on while real ones are watched")

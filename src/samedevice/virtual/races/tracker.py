@@ -172,8 +172,9 @@ def _concerns_host(values: Iterable[Any]) -> bool:
     """Whether a call may touch pinned memory, or make the host wait."""
     for value in values:
         if isinstance(value, Tensor):
-            if getattr(holder_of(value), "block", None) is None or not value.dim():
-                return True
+            with unwatched():
+                if getattr(holder_of(value), "block", None) is None or not value.dim():
+                    return True
         elif type(value) in (list, tuple) and _concerns_host(value):
             return True
     return False
