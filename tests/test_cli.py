@@ -183,6 +183,7 @@ def test_a_script_works_however_it_was_saved(write, source):
     ("words", "message"),
     [
         (["check"], "name the script"),
+        (["script.py"], "as in `samedevice check script.py`"),
         (["check", "absent.py"], "cannot read absent.py: No such file"),
         (["check", "broken.py"], "broken.py:2: syntax error"),
         (["check", "wide.py"], "saved as UTF-16"),

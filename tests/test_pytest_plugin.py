@@ -127,6 +127,14 @@ def test_the_marker_and_the_fixture_cover_single_tests(run):
     assert "its only argument is `virtual_gpus`" in done.stdout
 
 
+def test_under_check_a_marked_test_leaves_its_faults_to_the_one_report(tmp_path):
+    source = "import torch\ndef test_it(virtual_gpu): torch.ones(1).cuda().numpy()"
+    (tmp_path / "test_it.py").write_text(source)
+    words = ("-m", "samedevice", "check", "-m", "pytest", "-p", PLUGIN)
+    done = python(*words, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert (done.returncode, "1 error; pytest ran to its end" in done.stderr) == (1, True)
+
+
 def test_a_fault_at_import_fails_the_run(run):
     source = "import torch\ntorch.ones(1).cuda().numpy()\ndef test_it(): pass"
     done = run(source, "--samedevice")

@@ -21,9 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (check, run, fix, audit, explain):
         command.register(commands.add_parser)
-    options = parser.parse_args(argv)
-    stderr = sys.stderr
+    words, stderr = sys.argv[1:] if argv is None else argv, sys.stderr
+    if not words:
+        parser.print_help(stderr)
+        return USAGE_ERROR
     try:
+        if words[0].endswith(".py"):
+            raise UsageError(f"name a command first, as in `samedevice check {words[0]}`")
+        options = parser.parse_args(words)
         with relying_on_torch():  # the launcher keeps the program's own errors from coming here
             status: int = options.command(options)
     except (UsageError, UnsupportedTorchError) as error:

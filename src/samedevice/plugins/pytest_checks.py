@@ -64,12 +64,13 @@ class Checks:
         if node in self._covered:
             return
         from samedevice.runtime.session import watching
+        from samedevice.runtime.standing import is_checking
 
         gpus, scopes = self._gpus_for(node), ExitStack()
         self._covered.add(node)
         scopes.callback(self._covered.remove, node)
         node.addfinalizer(scopes.close)
-        if self._check is None:
+        if self._check is None and not is_checking():
             self._start(gpus).reach_children()
             scopes.callback(self._stop)
         else:
@@ -194,7 +195,7 @@ class Checks:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self._config.option.collectonly or self.tally.report.findings:
+        if self.tally.tests or self.tally.report.findings or self.tally.report.failures:
             terminalreporter.section("samedevice")
             terminalreporter.write(plain(self.tally.lines(self._text)))
 

@@ -10,6 +10,12 @@ from samedevice.runtime.healer import Healer
 from samedevice.runtime.relay import Relay
 from samedevice.runtime.session import handling, virtual_gpu_count, watching
 from samedevice.runtime.totals import Totals
+from samedevice.watch.mode import Watch
+
+
+def is_checking() -> bool:
+    """Whether some check, such as that of `samedevice check -m pytest`, takes faults already."""
+    return Watch.current is not None and isinstance(Watch.current.default_handler, Healer)
 
 
 class StandingCheck:
