@@ -204,7 +204,8 @@ def test_the_content_decides_and_any_binary_file_will_do(tmp_path):
         expected = load(path)
         assert_same(load(str(path)), expected)
         assert_same(load(Trickle(content)), expected)
-        assert_same(load(gzip.open(io.BytesIO(gzip.compress(content)))), expected)
+        with gzip.open(io.BytesIO(gzip.compress(content))) as unpacking:
+            assert_same(load(unpacking), expected)
 
 
 @pytest.mark.parametrize("save", [pickle.dumps, SAVERS["legacy"], lambda a: written(np.save, a)])

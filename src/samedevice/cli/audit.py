@@ -19,7 +19,18 @@ from samedevice.report.text import write
 if TYPE_CHECKING:
     from samedevice.data.auditing.records import AuditReport
 
-KINDS = "unreadable dtype shape structure none unsupported layout device nan inf".split()
+KINDS = (
+    "unreadable",
+    "dtype",
+    "shape",
+    "structure",
+    "none",
+    "unsupported",
+    "layout",
+    "device",
+    "nan",
+    "inf",
+)
 _DATASET = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)(\(\))?")
 
 

@@ -2,19 +2,22 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from samedevice.data.auditing.dataset_source import Indexed, streamed_sample, tally_stream
+from samedevice.data.auditing.file_source import FileReader, Files
 from samedevice.data.auditing.ranks import is_first_rank, rank_count, shared_among_ranks
-from samedevice.data.auditing.records import AuditReport, Sample
-from samedevice.data.auditing.scanning import Advance, progress_bar, scan
-from samedevice.data.auditing.sources import FileReader, Files, Indexed, files_of, tally_stream
+from samedevice.data.auditing.records import AuditReport
+from samedevice.data.auditing.scanning import Advance, StartWorker, progress_bar, scan
 from samedevice.data.auditing.tally import Tallies, Tally, merged
 from samedevice.data.auditing.text import printable
 from samedevice.data.auditing.verdict import Verdict
+from samedevice.data.batching.provenance import innermost
 from samedevice.data.collation import joiner_of
+from samedevice.data.file_dataset import FileDataset
 from samedevice.data.files.allowance import Allow, Allowance
 
 
@@ -82,36 +85,45 @@ class Auditor:
         return self._report(groups, Verdict("file", files.sample), notes)
 
     def _of_dataset(self, dataset: Any, name: str | None) -> AuditReport:
-        joiner, collates, start_worker, notes = None, True, None, []
+        joiner, is_batched, start_worker, notes = None, True, None, []
         if isinstance(loader := dataset, DataLoader):
             dataset, joiner = loader.dataset, joiner_of(loader.collate_fn)
-            collates = joiner is not None or loader.collate_fn is default_collate
+            is_batched = joiner is not None or loader.collate_fn is default_collate
             start_worker = loader.worker_init_fn
-            if not collates:
+            if not is_batched:
                 notes.append("the loader has its own collation, so samples were not compared")
         name = name or type(dataset).__name__
         is_indexed = _is_indexed(dataset)
         if is_indexed and not len(dataset):
             raise NotAuditable(f"{name} has no samples")
-        reader = self._reader if self._reader.headers_only else None
-        if reader and not (is_indexed and files_of(dataset, 0)):
-            raise NotAuditable(f"{name} has no headers to read: only files and a FileDataset do")
-        if reader:
-            notes.append("the dataset's transforms were not applied")
+        reader, transformed = None, []
+        if self._reader.headers_only:
+            reader, transformed = _header_reader(dataset, name)
+            notes += [
+                f"field {field!r} is transformed, so was not compared" for field in transformed
+            ]
         if is_indexed:
             source = Indexed(dataset, name, reader, self._limit)
-            tally, sample = self._tallies(source, start_worker)[""], source.sample
+            tally = self._tallies(source, start_worker)[""]
         else:
-            with progress_bar(printable(name), self._limit, is_first_rank()) as advance:
-                tally = tally_stream(_counting(itertools.islice(dataset, self._limit), advance))
-            sample = lambda entry, field: Sample(int(entry[0]), [], entry[1])  # noqa: E731
-            if not tally.count:
-                raise NotAuditable(f"{name} has no samples")
-        return self._report([(name, tally)], Verdict("sample", sample, joiner, collates), notes)
+            tally = self._tally_of_stream(dataset, name)
+        verdict = Verdict(
+            "sample",
+            source.sample if is_indexed else streamed_sample,
+            joiner,
+            lambda path: is_batched and not (path and path[0] in transformed),
+        )
+        return self._report([(name, tally)], verdict, notes)
 
-    def _tallies(
-        self, source: Files | Indexed, start_worker: Callable[[int], None] | None = None
-    ) -> Tallies:
+    def _tally_of_stream(self, samples: Iterable[Any], name: str) -> Tally:
+        """In this process: workers would each repeat a dataset that does not split itself."""
+        with progress_bar(printable(name), self._limit, is_first_rank()) as advance:
+            tally = tally_stream(_counting(samples, self._limit, advance))
+        if not tally.count:
+            raise NotAuditable(f"{name} has no samples")
+        return tally
+
+    def _tallies(self, source: Files | Indexed, start_worker: StartWorker = None) -> Tallies:
         count = -(-source.count // self._shards)
 
         def read(shard: int) -> Tallies:
@@ -150,7 +162,15 @@ def _is_indexed(dataset: Any) -> bool:
     raise NotAuditable(f"a {name} is no dataset: it needs __getitem__ and __len__, or __iter__")
 
 
-def _counting(samples: Iterable[Any], advance: Advance) -> Iterator[Any]:
-    for sample in samples:
+def _header_reader(dataset: Any, name: str) -> tuple[FileReader, list[str]]:
+    """A reader for the files of a FileDataset, and the fields that it changes after reading."""
+    files = innermost(dataset, 0)[0]
+    if getattr(type(files), "__getitem__", None) is not FileDataset.__getitem__:
+        raise NotAuditable(f"{name} has no headers to read: only files and a FileDataset do")
+    return FileReader(Allowance(files._allow), headers_only=True), [*files._transforms]
+
+
+def _counting(samples: Iterable[Any], limit: int | None, advance: Advance) -> Iterator[Any]:
+    for sample in itertools.islice(samples, limit):
         yield sample
         advance(1)

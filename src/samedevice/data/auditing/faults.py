@@ -60,9 +60,11 @@ class Judge:
 
     def _to_skip(self, kind: str, message: str, cases: Cases, otherwise: str) -> Fault:
         fault = Fault(kind, message, cases, _BOTH_RAISE + "mixes them with the others", otherwise)
-        # `skip_bad` knows None when it sees it, but any other odd sample only by a vote.
-        if kind == "none" or cases.count == 1 < self.total - 1 or cases.count <= _FEW * self.total:
-            fault.help, fault.options, fault.can_be_skipped = _SKIPS, {"skip_bad": True}, True
+        if cases.count == 1 < self.total - 1 or cases.count <= _FEW * self.total:
+            return replace(fault, help=_SKIPS, options={"skip_bad": True}, can_be_skipped=True)
+        if kind == "none":  # any other odd sample is known only by a vote within its batch
+            advice = "return a placeholder from the dataset: `skip_bad=True` leaves all these out"
+            return replace(fault, help=advice, options={"skip_bad": True}, can_be_skipped=True)
         return fault
 
     def _strangers(self) -> Iterator[Fault]:
@@ -162,20 +164,18 @@ class Judge:
         target = next(filter(self.holds_all, candidates), None)
         if target is None and not self.field.extents:  # unseen values are unlikely to be so large
             target = torch.complex128 if any(d.is_complex for d in dtypes) else torch.float64
-        collation = f"{self._default_on_mixed(list(dtypes))}; `samedevice.collate` promotes "
-        collation += "such a batch, so the dtype changes from batch to batch"
+        collation = self._default_on_mixed(list(dtypes))
         if target is None:
-            advice = f"no dtype holds every value; those that {dtype_name(usual)} cannot hold are left out"
-            yield Fault(
-                "dtype", message, cases, collation, advice, {"dtype": usual, "skip_bad": True}
-            )
+            advice = "no dtype holds every value; convert them in the dataset"
+            yield Fault("dtype", message, cases, collation, advice)
             return
+        collation += "; `samedevice.collate` promotes such a batch alone"
         rounded = [d for d in dtypes if d.is_floating_point and d.itemsize > target.itemsize]
         advice = f"{dtype_name(target)} holds every value"
-        if not self.field.extents:
-            advice = f"{dtype_name(target)} is chosen from the headers; a narrower dtype may do"
         if rounded and target.is_floating_point:
             advice += f", with {dtype_name(rounded[0])} rounded"
+        if not self.field.extents and target is not usual:
+            advice = f"an audit of the values may find that {dtype_name(usual)} holds them all"
         yield Fault("dtype", message, cases, collation, advice, {"dtype": target})
 
     def _default_on_mixed(self, dtypes: list[torch.dtype]) -> str:

@@ -25,7 +25,7 @@ _SMALL_VOCABULARY = 32
 _COMMON_SHARE = 0.05
 _MOST_WORDS = 10_000
 _MOST_PATTERNS = 200
-_STRAY_SHARE = 1 / 8
+_STRAY_SHARE = 1 / 5
 
 
 class Patterns:
@@ -90,13 +90,16 @@ class _Cluster(NamedTuple):
     patterns: list[str]
     tally: Tally
     looks: dict[FieldPath, _Look]
+    first_count: int
+    """How many files its first pattern has."""
 
 
 def joined(tallies: Tallies) -> list[tuple[list[str], Tally]]:
     """The groups that remain, each with the patterns that it covers, commonest first."""
     clusters: list[_Cluster] = []
     for pattern in sorted(tallies, key=lambda name: (-tallies[name].count, natural_key(name))):
-        group = _Cluster([pattern], tallies[pattern], _looks(tallies[pattern]))
+        tally = tallies[pattern]
+        group = _Cluster([pattern], tally, _looks(tally), tally.count)
         _join(group, clusters, [other for other in clusters if other.looks == group.looks])
     remaining: list[_Cluster] = []
     for group in sorted(clusters, key=lambda cluster: -cluster.tally.count):
@@ -132,7 +135,8 @@ def _looks(tally: Tally) -> dict[FieldPath, _Look]:
 
 def _is_stray(group: _Cluster, home: _Cluster) -> bool:
     count, others = group.tally.count, home.tally.count
-    if not (count == 1 < others or count <= _STRAY_SHARE * others):
+    is_paired = 1 < count == home.first_count  # as a mask is with each of many bands
+    if is_paired or not (count == 1 < others or count <= _STRAY_SHARE * others):
         return False
     resembling = sum(
         path in home.looks and _resembles(look, home.looks[path])

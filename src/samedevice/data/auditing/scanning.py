@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +13,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from samedevice.data.auditing.sources import Files, Indexed, NeedsMainProcess
+from samedevice.compat.loaders import is_worker_death, set_worker_dataset
+from samedevice.data.auditing.dataset_source import Indexed, NeedsMainProcess, watch_opened_files
+from samedevice.data.auditing.file_source import Files
 from samedevice.data.auditing.tally import Tallies
 
 Advance = Callable[[int], None]
+StartWorker = Callable[[int], None] | None
 
 _SAMPLES_PER_WORKER = 16  # fewer do not pay for starting it
 _CHUNKS_PER_WORKER = 32
@@ -33,10 +37,10 @@ def scan(
     count: int,
     workers: int | None,
     advance: Advance,
-    start_worker: Callable[[int], None] | None,
+    start_worker: StartWorker,
 ) -> Iterator[Tallies]:
     """The tallies of `items`, of which there are about `count`, in their order."""
-    workers = _worker_count(count) if workers is None else workers
+    workers = _worker_count(count, source.runs_user_code) if workers is None else workers
     size = max(1, min(count // (_CHUNKS_PER_WORKER * max(workers, 1)), _LARGEST_CHUNK))
     items = iter(items)
     chunks = iter(lambda: list(itertools.islice(items, size)), [])
@@ -47,19 +51,31 @@ def scan(
         yield tallies
 
 
-def _worker_count(samples: int) -> int:
+def _worker_count(samples: int, runs_user_code: bool) -> int:
+    if multiprocessing.current_process().daemon:  # which may have no children
+        return 0
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     count = min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), samples // _SAMPLES_PER_WORKER)
-    return count if count > 1 and not multiprocessing.current_process().daemon else 0
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    # Where it is cheap, one worker is better than none: the caller's dataset stays untouched.
+    return count if count > 1 else int(runs_user_code and method == "fork")
 
 
 class _Chunks(Dataset[Any]):
     """Gives a chunk's tallies, or the chunk back if the main process has to read it."""
 
-    def __init__(self, source: Files | Indexed, workers: int) -> None:
-        self._source = source
+    def __init__(self, source: Files | Indexed, workers: int, start_worker: StartWorker) -> None:
+        self._source, self._start_worker = source, start_worker
         self.reading = torch.full((workers,), -1, device="cpu").share_memory_()
+
+    def start(self, worker_id: int) -> None:
+        if isinstance(self._source, Indexed):
+            set_worker_dataset(self._source.dataset)
+        if self._start_worker is not None:
+            self._start_worker(worker_id)
+        if self._source.runs_user_code:
+            watch_opened_files()
 
     def __getitem__(self, chunk: list[Any]) -> Tallies | list[Any]:
         try:
@@ -81,10 +97,10 @@ def _from_workers(
     source: Files | Indexed,
     chunks: Iterator[list[Any]],
     workers: int,
-    start_worker: Callable[[int], None] | None,
+    start_worker: StartWorker,
 ) -> Iterator[Tallies | list[Any]]:
     """A DataLoader's workers, so that a dataset meets what it will meet in training."""
-    dataset = _Chunks(source, workers)
+    dataset = _Chunks(source, workers, start_worker)
     with warnings.catch_warnings(), torch.device("cpu"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -93,14 +109,19 @@ def _from_workers(
             sampler=chunks,
             num_workers=workers,
             collate_fn=_unchanged,
-            worker_init_fn=start_worker,
+            worker_init_fn=dataset.start,
             generator=torch.Generator(),  # leaves the caller's random stream alone
         )
-        results = iter(loader)
+        try:
+            results: Iterator[Tallies | list[Any]] = iter(loader)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            reason = f"cannot be sent to a worker, so one core reads it: {error}"
+            warnings.warn(f"{source.name} {reason}", stacklevel=1)
+            results = chunks
     try:
         yield from results
     except RuntimeError as error:
-        if not str(error).startswith("DataLoader worker (pid"):
+        if not is_worker_death(error):
             raise
         suspects = " or ".join(str(index) for index in dataset.reading.tolist() if index >= 0)
         where = f" at sample {suspects}" if suspects else ""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -20,8 +20,17 @@ OTHER_SIZE = -1
 OTHER_KEYS = frozenset(["..."])
 
 T = TypeVar("T", bound=Hashable)
-# A sample's index or its file, and what there is to say about this one.
-Entry = tuple[int | str, str]
+
+
+class Place(NamedTuple):
+    """A sample of a dataset."""
+
+    position: int
+    opened: tuple[str, ...] = ()
+
+
+# A sample or a file, and what there is to say about this one.
+Entry = tuple[Place | str, str]
 
 
 @dataclass(slots=True)
@@ -31,7 +40,7 @@ class Cases:
     count: int = 0
     listed: list[Entry] = field(default_factory=list)
 
-    def add(self, samples: Sequence[int | str], detail: str = "") -> None:
+    def add(self, samples: Sequence[Place | str], detail: str = "") -> None:
         self.count += len(samples)
         self.listed += [(sample, detail) for sample in samples[: MOST_LISTED - len(self.listed)]]
 
@@ -96,7 +105,11 @@ class Tally:
         self.has_more_fields = False
 
     def add(
-        self, value: Any, samples: Sequence[int | str], device_of: DeviceOf, has_values: bool = True
+        self,
+        value: Any,
+        samples: Sequence[Place | str],
+        device_of: DeviceOf,
+        has_values: bool = True,
     ) -> None:
         """Count one value for each of `samples`."""
         self.count += len(samples)
@@ -116,7 +129,7 @@ class Tally:
             if parts:
                 waiting += reversed([((*path, _plain(key)), part) for key, part in parts])
 
-    def add_unreadable(self, sample: int | str, reason: str) -> None:
+    def add_unreadable(self, sample: Place | str, reason: str) -> None:
         self.count += 1
         self.unreadable.add([sample], reason)
 

@@ -41,16 +41,17 @@ def _group(group: Group, findings: list[AuditFinding]) -> Iterator[Line]:
     yield from _table([field for field in group.fields if field in shown])
     if hidden := len(group.fields) - len(shown):
         yield _line(f"  and {_counted(hidden, 'more field')}, which the JSON report has")
+    said: set[str] = set()
     for finding in findings[:_MOST_FINDINGS]:
         yield []
-        yield from _finding(finding)
+        yield from _finding(finding, said)
     if len(findings) > _MOST_FINDINGS:
         hidden = len(findings) - _MOST_FINDINGS
         yield []
         yield _line(f"and {_counted(hidden, 'more finding')}, which the JSON report has")
     if group.collate is not None and findings:
         yield []
-        yield _remark("fix", f"collate_fn=samedevice.{group.collate!r}", "bold green")
+        yield _remark("for even batches", f"collate_fn=samedevice.{group.collate!r}", "bold green")
     yield from (_remark("note", note) for note in group.notes)
 
 
@@ -76,25 +77,30 @@ def _cell(counts: dict[str, int]) -> list[str]:
     return [f"{name}: {count:,}" for name, count in counts.items()]
 
 
-def _finding(finding: AuditFinding) -> Iterator[Line]:
+def _finding(finding: AuditFinding, said: set[str]) -> Iterator[Line]:
     subject = "" if finding.field == "" else f"field {finding.field!r}: "
     yield [(finding.kind, "bold red"), *_line(f": {subject}{finding.message}", "bold")]
     shown = finding.samples[:_MOST_SAMPLES]
-    yield from (_line(f"  {_sample(sample)}") for sample in shown)
+    details = {sample.detail for sample in finding.samples}
+    shared = details.pop() if len(details) == 1 else ""
+    if shared and shared not in finding.message and len(shown) > 1:
+        yield _line(f"  each: {shared}")
+    for sample in shown:
+        is_said = shared and (len(shown) > 1 or shared in finding.message)
+        yield _line(f"  {_name(sample)}" + ("" if is_said else f": {sample.detail}"))
     if shown and finding.count > len(shown):
         yield _line(f"  and {finding.count - len(shown):,} more")
     for label, text in (("collation", finding.collation), ("help", finding.help)):
-        if text:
+        if text and text not in said:
+            said.add(text)
             yield _remark(label, text)
 
 
-def _sample(sample: Sample) -> str:
-    name = ", ".join(
-        file for file in sample.files if sample.index is None or file not in sample.detail
-    )
-    if sample.index is not None:
-        name = f"sample {sample.index}" + (f" ({name})" if name else "")
-    return f"{name}: {sample.detail}" if sample.detail else name
+def _name(sample: Sample) -> str:
+    if sample.index is None:
+        return sample.files[0]
+    files = ", ".join(file for file in sample.files if file not in sample.detail)
+    return f"sample {sample.index}" + (f" ({files})" if files else "")
 
 
 def _remark(label: str, text: str, style: str = "bold cyan") -> Line:

@@ -6,7 +6,15 @@ from typing import Any
 from samedevice.data.auditing.extents import Extent
 from samedevice.data.auditing.faults import Fault, Judge, shape_name
 from samedevice.data.auditing.records import AuditFinding, Field, Group, Sample
-from samedevice.data.auditing.tally import DEEPEST, MOST_FIELDS, Cases, Entry, FieldTally, Tally
+from samedevice.data.auditing.tally import (
+    DEEPEST,
+    MOST_FIELDS,
+    Cases,
+    Entry,
+    FieldTally,
+    Place,
+    Tally,
+)
 from samedevice.data.auditing.traits import Traits
 from samedevice.data.batching.errors import dtype_name
 from samedevice.data.batching.fields import FieldPath, field_name
@@ -24,16 +32,16 @@ _ADVICE_FOR_UNREADABLE = {
 
 
 class Verdict:
-    """`joiner` is the `Collate` in use. Without `collates`, the user's own function is."""
+    """`joiner` is the `Collate` in use. `compares` says which fields reach it as they are."""
 
     def __init__(
         self,
         noun: str,
         sample: Callable[[Entry, FieldPath], Sample],
         joiner: Joiner | None = None,
-        collates: bool = True,
+        compares: Callable[[FieldPath], bool] = lambda path: True,
     ) -> None:
-        self._noun, self._sample, self._joiner, self._collates = noun, sample, joiner, collates
+        self._noun, self._sample, self._joiner, self._compares = noun, sample, joiner, compares
 
     def on(self, name: str, tally: Tally) -> tuple[Group, list[AuditFinding]]:
         faults: list[tuple[FieldPath, Fault]] = []
@@ -45,7 +53,7 @@ class Verdict:
                 # A file may hold anything, as long as the dataset does not pass it on.
                 if fault.kind == "unsupported" and self._noun == "file":
                     continue
-                if self._collates or fault.kind not in _OF_COLLATION:
+                if self._compares(path) or fault.kind not in _OF_COLLATION:
                     faults.append((path, fault))
         if tally.has_more_fields:
             notes.append(f"only {MOST_FIELDS:,} fields were checked, to a depth of {DEEPEST}")
@@ -79,7 +87,7 @@ class Verdict:
             return False
         if "dtype" in fault.options:
             dtype = joiner.dtype.of(path)
-            return dtype is not None and (joiner.skip_bad or Judge(field, "").holds_all(dtype))
+            return dtype is not None and Judge(field, self._noun).holds_all(dtype)
         if fault.can_be_padded and joiner.pad.of(path) is not None:
             return True
         return (joiner.skip_bad and fault.can_be_skipped) or not fault.options
@@ -101,7 +109,7 @@ class Verdict:
         return Collate(**options)
 
     def _finding(self, group: str, path: FieldPath, fault: Fault) -> AuditFinding:
-        entries = sorted(fault.cases.listed, key=lambda entry: natural_key(str(entry[0])))
+        entries = sorted(fault.cases.listed, key=lambda entry: _order(entry[0]))
         samples = [self._sample(entry, path) for entry in entries]
         return AuditFinding(
             fault.kind,
@@ -115,10 +123,14 @@ class Verdict:
         )
 
 
+def _order(sample: Place | str) -> Any:
+    return natural_key(sample) if isinstance(sample, str) else sample
+
+
 def _notes_on_files(tally: Tally, faults: list[tuple[FieldPath, Fault]]) -> list[str]:
     notes = []
     if any(not path and {"dtype", "pad"} & {*(fault.options or ())} for path, fault in faults):
-        notes.append("where such a file is one field of a sample, name it: dtype={'image': ...}")
+        notes.append("if a dataset returns these as a field, name it, as in dtype={'image': ...}")
     unfit = [
         repr(field_name(path))
         for path, field in tally.fields.items()

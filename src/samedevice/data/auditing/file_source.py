@@ -1,8 +1,7 @@
-"""What can be audited, as pieces of work that any process can do."""
+"""Files under audit, as pieces of work that any process can do."""
 
 import itertools
 import os
-import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,28 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from samedevice.data.auditing.grouping import Patterns, joined
 from samedevice.data.auditing.records import Sample
 from samedevice.data.auditing.tally import Entry, Tallies, Tally
 from samedevice.data.batching.fields import FieldPath
-from samedevice.data.batching.provenance import innermost
 from samedevice.data.files import npy
 from samedevice.data.files.allowance import Allowance
 from samedevice.data.files.errors import LoadError
 from samedevice.data.files.listing import find_files, natural_key
 from samedevice.data.files.load import read_file, start_reading
-from samedevice.findings.location import installed_path
 
 _MAPPED_FROM = 1 << 26  # a larger .npy file is not read into memory
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-_OWN_FOLDER = str(Path(__file__).parents[2])
-_CUDA_AFTER_FORK = ("CUDA in forked subprocess", "CUDA error: initialization error")
-
-
-class NeedsMainProcess(Exception):
-    """A sample uses CUDA, which a forked worker cannot."""
 
 
 class FileReader:
@@ -43,9 +33,9 @@ class FileReader:
 
     def read(self, path: str) -> Any:
         self._saved_devices = {}  # which hold the last file's memory
-        if not self.headers_only and os.path.getsize(path) >= _MAPPED_FROM:  # noqa: PTH202
-            if header := self.plain_header(path):
-                return np.memmap(path, header.dtype, "r", header.offset, header.shape)
+        is_large = not self.headers_only and os.path.getsize(path) >= _MAPPED_FROM  # noqa: PTH202
+        if is_large and (header := self.plain_header(path)):
+            return np.memmap(path, header.dtype, "r", header.offset, header.shape)
         device = torch.device("meta" if self.headers_only else "cpu")
         reading = start_reading(device, self.allowance, self.headers_only)
         content = read_file(path, reading)
@@ -76,7 +66,7 @@ class FileReader:
 class Files:
     """A folder, which may hold several kinds of file, or a glob or a list, which is one kind."""
 
-    noun = "file"
+    runs_user_code = False
 
     def __init__(self, where: str | list[str], reader: FileReader, limit: int | None) -> None:
         self._where, self._reader, self._limit = where, reader, limit
@@ -118,13 +108,7 @@ class Files:
                 tallies[group].add(content, [path], reader.saved_device, not reader.headers_only)
                 del content
         for (group, header), some in alike.items():
-            stand_in = np.ndarray(
-                header.shape,
-                header.dtype,
-                bytes(header.dtype.itemsize),
-                0,
-                (0,) * len(header.shape),
-            )
+            stand_in = np.broadcast_to(np.empty((), header.dtype), header.shape)
             tallies[group].add(stand_in, some, reader.saved_device, has_values=False)
         return tallies
 
@@ -143,81 +127,6 @@ class Files:
 
     def sample(self, entry: Entry, field: FieldPath) -> Sample:
         return Sample(None, [str(entry[0])], entry[1])
-
-
-class Indexed:
-    """A dataset with a length. With a `reader`, the files behind its samples are read instead."""
-
-    noun = "sample"
-
-    def __init__(
-        self, dataset: Any, name: str, reader: FileReader | None, limit: int | None
-    ) -> None:
-        self._dataset, self.name, self._reader = dataset, name, reader
-        self.count: int = len(dataset) if limit is None else min(len(dataset), limit)
-
-    def items(self, shard: int, shards: int) -> Iterable[int]:
-        return range(self.count * shard // shards, self.count * (shard + 1) // shards)
-
-    def tally(self, indices: Iterable[int]) -> Tallies:
-        tally, reader = Tally(), self._reader
-        for index in indices:
-            try:
-                if reader is None:
-                    tally.add(self._dataset[index], [index], _device)
-                else:
-                    files = files_of(self._dataset, index)
-                    sample = {name: reader.read(path) for name, path in files.items()}
-                    tally.add(sample, [index], lambda tensor: None, has_values=False)
-            except Exception as error:
-                if get_worker_info() and any(text in str(error) for text in _CUDA_AFTER_FORK):
-                    raise NeedsMainProcess from error
-                tally.add_unreadable(index, _described(error))
-        return {"": tally}
-
-    def groups(self, tallies: Tallies) -> list[tuple[str, Tally]]:
-        return [(self.name, tallies[""])]
-
-    def sample(self, entry: Entry, field: FieldPath) -> Sample:
-        index, files = int(entry[0]), files_of(self._dataset, int(entry[0]))
-        is_named = field and field[0] in files
-        return Sample(index, [files[field[0]]] if is_named else [*files.values()], entry[1])
-
-
-def tally_stream(samples: Iterable[Any]) -> Tally:
-    """An iterable dataset has no way past a sample that raises."""
-    tally = Tally()
-    try:
-        for index, sample in enumerate(samples):
-            tally.add(sample, [index], _device)
-    except Exception as error:
-        tally.add_unreadable(tally.count, f"{_described(error)}; this ended the iteration")
-    return tally
-
-
-def files_of(dataset: Any, index: int) -> dict[Any, str]:
-    """By field, the files of a sample, if its dataset tells them as `FileDataset` does."""
-    try:
-        source, inner = innermost(dataset, index)
-        return {name: os.fspath(path) for name, path in source.files(inner).items()}
-    except Exception:  # `files` may be missing, or something else of the user's
-        return {}
-
-
-def _device(tensor: Tensor) -> str:
-    return str(tensor.device)
-
-
-def _described(error: Exception) -> str:
-    """The error in one line, and the last of the user's lines that it passed."""
-    text = " ".join(str(error).split())
-    text = text if isinstance(error, LoadError) else f"{type(error).__name__}: {text[:400]}"
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        path = frame.f_code.co_filename
-        is_library = path.startswith((_OWN_FOLDER, os.path.dirname(os.__file__), "<frozen"))  # noqa: PTH120
-        if not (is_library or installed_path(path)):
-            return f"{text} (at {Path(path).name}:{line})"
-    return text
 
 
 def _name_of_list(names: Sequence[str]) -> str:

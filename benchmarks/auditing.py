@@ -1,0 +1,107 @@
+"""Time `audit` on folders of .npy files, which are made in a temporary folder and then deleted.
+
+python benchmarks/auditing.py [--pairs 18000] [--scans 4000]     # needs 2.1 GB of disk; Unix only
+
+The files are in the page cache, so this measures the audit and not the disk.
+"""
+
+import argparse
+import io
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from samedevice import audit
+
+ROUNDS = 5
+PLANTED = 7
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def write_pairs(folder, pairs, side):
+    """Images and masks. Returns the paths of the few images that are float."""
+    random = np.random.default_rng(0)
+    image = random.integers(0, 3000, (4, side, side), np.int16)
+    mask = random.integers(0, 4, (side, side), np.uint8)
+    for kind, content in (("image", npy(image)), ("mask", npy(mask))):
+        (folder / f"{kind}s").mkdir()
+        for number in range(pairs):
+            (folder / f"{kind}s/{kind}_{number}.npy").write_bytes(content)
+    odd = [folder / f"images/image_{n}.npy" for n in random.choice(pairs, PLANTED, replace=False)]
+    for path in odd:
+        path.write_bytes(npy(image.astype(np.float32) / 7))
+    return set(map(str, odd))
+
+
+def measure(folder, headers_only):
+    """For a fresh process: the files named, seconds, and the peak memory of it and of a worker."""
+    start = time.perf_counter()
+    report = audit(folder, headers_only=headers_only)
+    seconds = time.perf_counter() - start
+    named = {sample.files[0] for finding in report.findings for sample in finding.samples}
+    per_megabyte = 1e6 if sys.platform == "darwin" else 1e3
+    users = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return named, seconds, *(resource.getrusage(who).ru_maxrss / per_megabyte for who in users)
+
+
+def scaling(pairs):
+    print(
+        f"{'small files':<14}{'mode':<9}{'named':>8}{'time':>10}{'a file':>10}{'peak, main':>12}{'worker':>9}"
+    )
+    spawn = multiprocessing.get_context("spawn")
+    start_method = multiprocessing.get_start_method()
+    for count in (pairs, 10 * pairs):
+        with tempfile.TemporaryDirectory() as folder:
+            planted = write_pairs(Path(folder), count, side=8)
+            for mode in ("headers", "values"):
+                reset = (multiprocessing.set_start_method, (start_method, True))
+                with ProcessPoolExecutor(1, spawn, *reset) as process:
+                    job = process.submit(measure, folder, mode == "headers")
+                    named, seconds, main, worker = job.result()
+                assert named == planted, named ^ planted
+                print(
+                    f"{2 * count:<14,}{mode:<9}{len(named):>3} of {PLANTED}{seconds:>8.2f} s"
+                    f"{seconds / (2 * count) * 1e6:>7.1f} us{main:>9.0f} MB{worker:>6.0f} MB"
+                )
+
+
+def against_numpy(pairs):
+    with tempfile.TemporaryDirectory() as folder:
+        write_pairs(Path(folder), pairs, side=240)
+        paths = [str(path) for path in Path(folder).rglob("*.npy")]
+        ways = {
+            "np.load of each file": lambda: [np.load(path).dtype for path in paths],
+            "headers, one process": lambda: audit(folder, headers_only=True, workers=0),
+            "headers, all cores": lambda: audit(folder, headers_only=True),
+            "values, all cores": lambda: audit(folder),
+        }
+        best = dict.fromkeys(ways, float("inf"))
+        for _ in range(ROUNDS):  # they take turns, so that a busy machine slows all alike
+            for name, way in ways.items():
+                start = time.perf_counter()
+                way()
+                best[name] = min(best[name], time.perf_counter() - start)
+    print(f"\n{2 * pairs:,} files: images int16 (4, 240, 240), masks uint8 (240, 240)")
+    for name, seconds in best.items():
+        speed_up = best["np.load of each file"] / seconds
+        print(f"{name:<24}{seconds / len(paths) * 1e6:>7.1f} us a file{speed_up:>7.1f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--pairs", type=int, default=18_000, help="of small files, then ten times")
+    parser.add_argument("--scans", type=int, default=4_000, help="pairs of the real size")
+    options = parser.parse_args()
+    scaling(options.pairs)
+    against_numpy(options.scans)
