@@ -1,4 +1,10 @@
-"""What each rank of a two-rank run does in test_distributed.py. Every scene returns plain values."""
+"""The program of test_distributed.py: each rank plays the scenes named, and saves their values."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -40,26 +46,37 @@ def collectives(rank, device):
     def own(size=2):
         return torch.full((size,), rank + 1.0, device=device)
 
-    results = {}
-    dist.all_reduce(mean := own(), dist.ReduceOp.AVG, async_op=True).wait()
-    dist.reduce(reduced := own(), dst=0)
-    dist.broadcast(told := own(), src=1)
-    dist.all_gather_into_tensor(table := torch.empty(2, 2, device=device), own())
-    dist.all_gather(uneven := [own(1), own(2)], own(rank + 1))
-    dist.reduce_scatter_tensor(part := own(1), own().reshape(2, 1))
-    dist.all_to_all_single(swapped := own(), own())
-    exchange = [dist.P2POp(dist.isend, own(), 1 - rank), dist.P2POp(dist.irecv, got := own(), 1 - rank)]
-    for work in dist.batch_isend_irecv(exchange):
+    got = {}
+
+    def keep(name, tensor):
+        return got.setdefault(name, tensor)
+
+    dist.all_reduce(keep("mean", own()), dist.ReduceOp.AVG, async_op=True)
+    torch.cuda.synchronize()
+    dist.all_reduce(keep("whole mean", own().long()), dist.ReduceOp.AVG)
+    dist.all_reduce(keep("any", own().bool()))
+    got["any"] = got["any"].view(torch.uint8)
+    dist.reduce(keep("reduced", own()), dst=0)
+    dist.broadcast(keep("told", own()), src=1)
+    dist.all_gather_into_tensor(keep("table", torch.empty(2, 2, device=device)), own())
+    dist.all_gather([own(1), keep("uneven", own(2) * 0)], own(rank + 1))
+    dist.reduce_scatter_tensor(keep("part", own(1)), own().reshape(2, 1))
+    dist.reduce_scatter(keep("mean part", own(1)), [own(1), own(1) * 2], dist.ReduceOp.AVG)
+    dist.all_to_all_single(keep("swapped", own()), own())
+    dist.all_to_all([keep("from 0", own()), keep("from 1", own())], [own(), own() * 10])
+    sending = dist.P2POp(dist.isend, own(), 1 - rank)
+    receiving = dist.P2POp(dist.irecv, keep("received", own()), 1 - rank)
+    for work in dist.batch_isend_irecv([sending, receiving]):
         work.wait()
     dist.barrier(device_ids=[rank])
     dist.barrier()
+    assert {tensor.device for tensor in got.values()} == {device}
+
+    for backend in ("gloo", "cpu:gloo,cuda:nccl"):
+        dist.all_reduce(keep(backend, torch.ones(1)), group=dist.new_group(backend=backend))
     dist.all_gather_object(names := [None, None], f"rank {rank}")
-    dist.all_reduce(on_host := torch.ones(1), group=dist.new_group(backend="gloo"))
-    dist.all_reduce(either := torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
-    tensors = [mean, reduced, told, table, torch.cat(uneven), part, swapped, got]
-    assert {tensor.device for tensor in tensors} == {device}
-    results = [tensor.tolist() for tensor in (*tensors, on_host, either)]
-    return [*results, names, dist.get_backend(dist.new_group())]
+    values = {name: tensor.tolist() for name, tensor in got.items()}
+    return {**values, "objects": names, "backend": dist.get_backend(dist.new_group())}
 
 
 def normalised(rank, device):
@@ -98,3 +115,24 @@ def shared_gpu(rank, device):
     total = torch.ones(1).cuda()  # stray: total
     dist.all_reduce(total)
     return total.item()
+
+
+def death(rank, device):
+    """Rank 0 is left waiting for something that no error of gloo's ends."""
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    signal.sigwait([signal.SIGUSR1])
+
+
+def play(rank, scenes, backend="nccl", **meeting):
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, rank=rank, world_size=2, **meeting)
+    values = {scene: globals()[scene](rank, device) for scene in scenes}
+    Path(f"{backend}{rank}.json").write_text(json.dumps(values))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    play(int(os.environ["RANK"]), sys.argv[1:])

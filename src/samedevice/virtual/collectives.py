@@ -62,11 +62,7 @@ class Nccl:
             return original(group, *args, **kwargs)
         self._judge(group, original.__name__, [tensors_in([a]) for a in (*args, *kwargs.values())])
         with unwatched():
-            work = carry(original, group, args, kwargs)
-            # A program may wait for NCCL through the GPU alone, which gloo would not hear of.
-            if work is not None and original.__name__ not in distributed.POINT_TO_POINT:
-                work.wait()
-        return work
+            return carry(original, group, args, kwargs)
 
     def ddp_collective(self, original: Any, group: Any, tensors: Any, /, *args: Any) -> Any:
         if self._machine.watch.is_on and group in self._groups:

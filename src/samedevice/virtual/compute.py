@@ -1,5 +1,6 @@
 """Runs a call on virtual tensors: refuses what CUDA refuses, and places the results."""
 
+import functools
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from samedevice.compat import modes
 from samedevice.compat.dispatch import any_autocast, custom_operator_name
 from samedevice.compat.tensors import dtype_of, holder_of, storage_of, unwatched
 from samedevice.rules import functions, messages
 from samedevice.rules.dtypes import WITH_STATISTICS, suspect_dtypes
 from samedevice.virtual.autocast import Autocast
+from samedevice.virtual.custom import run_custom_operator
 from samedevice.virtual.factories import Factories, device_argument
 from samedevice.virtual.generators import with_checked_generator
 from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, NotSimulatedError, is_gpu
@@ -156,10 +157,9 @@ class Compute:
         with unwatched():
             place, undecided = _decide(call, histories, leader.place)
         call = with_checked_generator(call, place)
-        if operator := custom_operator_name(func):
-            call, undecided = replace(call, runner=self._look_inside), False
-            if is_gpu(leader.place):
-                self._machine.watch.handler.unchecked(f"any native code of the operator {operator}")
+        if custom_operator_name(func):
+            runner = functools.partial(run_custom_operator, self._machine.watch)
+            call, undecided = replace(call, runner=runner), False
         if not is_gpu(leader.place):
             result = self._run_as(leader, call)
         else:
@@ -177,13 +177,6 @@ class Compute:
             tag_results(result[functions.HOST_RESULTS[call.name]], HOST, histories, call.name)
         _finish(call, place, result)
         return result
-
-    def _look_inside(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        """A custom operator's kernel may be written in Python."""
-        if not modes.CAN_ENTER_OPERATORS:
-            return func(*args, **kwargs)
-        with self._machine.watch.switched_on():
-            return modes.enter(func, (), args, kwargs)
 
     def _run_as(self, leader: History, call: Call) -> Any:
         thread = self._machine.thread

@@ -2,15 +2,39 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samedevice.compat.distributed import GATHERS_INTO_ONE, SCATTERS_FROM_ONE
-from samedevice.watch.calls import Args, Kwargs
+from samedevice.compat.distributed import GATHERS_INTO_ONE, POINT_TO_POINT, SCATTERS_FROM_ONE
+from samedevice.watch.calls import Args, Kwargs, tensors_in
+
+_TAG = 0x5D  # keeps our own messages apart from the program's, which have 0 under NCCL
 
 
 def carry(method: Any, group: Any, args: Args, kwargs: Kwargs) -> Any:
-    """`method(group, *args, **kwargs)`, for a method of `ProcessGroup`."""
+    """`method(group, *args, **kwargs)`, for a method of `ProcessGroup`.
+
+    A collective is complete on return: a program may wait for NCCL through the GPU alone.
+    """
+    if method.__name__ in POINT_TO_POINT:
+        return method(group, *args, **kwargs)
+    outputs = [tensor.data for tensor in tensors_in(args[:1])]
+    options = next((v for v in (*args, *kwargs.values()) if hasattr(v, "reduceOp")), None)
+    averages = options is not None and options.reduceOp == dist.ReduceOp.AVG
+    if options is not None and (averages or options.reduceOp == dist.ReduceOp.SUM):
+        are_flags = all(output.dtype is torch.bool for output in outputs)
+        options.reduceOp = dist.ReduceOp.MAX if are_flags else dist.ReduceOp.SUM
+    if (work := _start(method, group, args, kwargs)) is not None:
+        work.wait()
+    if averages and getattr(options, "rootRank", group.rank()) == group.rank():
+        for output in outputs:  # NCCL averages integers too
+            is_whole = not (output.is_floating_point() or output.is_complex())
+            output.div_(group.size(), rounding_mode="trunc" if is_whole else None)
+    return work
+
+
+def _start(method: Any, group: Any, args: Args, kwargs: Kwargs) -> Any:
     match method.__name__, args:
         case name, (Tensor() as output, Tensor() as source, *rest) if name in (
             *GATHERS_INTO_ONE,
@@ -21,18 +45,26 @@ def carry(method: Any, group: Any, args: Args, kwargs: Kwargs) -> Any:
                 args = (output.view(-1), source.reshape(-1), *rest)
         case "allgather", ([list() as outputs], [Tensor() as source], *_):
             if any(output.shape != source.shape for output in outputs):
-                return _gather_unevenly(group, outputs, source)
+                return _exchange(group, outputs, [source] * len(outputs))
+        case "alltoall", (list() as outputs, list() as sources, *_):
+            return _exchange(group, outputs, sources)
         case "reduce", ([Tensor() as source], options) if options.rootRank != group.rank():
             args = ([source.detach().clone()], options)  # gloo leaves partial sums in it
     return method(group, *args, **kwargs)
 
 
-def _gather_unevenly(group: Any, outputs: list[Tensor], source: Tensor) -> Any:
-    own, work = outputs[group.rank()], None
-    own.detach().copy_(source.reshape(own.shape))
-    for rank, output in enumerate(outputs):
-        options = dist.BroadcastOptions()
-        options.rootRank = rank
-        work = group.broadcast([output], options)
+def _exchange(group: Any, outputs: list[Tensor], sources: list[Tensor]) -> Any:
+    """Send each rank its source, and receive its output. The sizes may all differ."""
+    own, works = group.rank(), []
+    arrived = [torch.empty_like(output).contiguous() for output in outputs]
+    for rank, source in enumerate(sources):
+        if rank == own:
+            arrived[own] = source.detach().reshape(outputs[own].shape)
+        else:
+            works.append(group.send([source.detach().contiguous()], rank, _TAG))
+            works.append(group.recv([arrived[rank]], rank, _TAG))
+    for work in works:
         work.wait()
-    return work
+    for output, values in zip(outputs, arrived, strict=True):
+        output.data.copy_(values)
+    return group.allreduce([torch.zeros(1, device="cpu")])  # a work that can be waited for twice
