@@ -4,15 +4,18 @@ CUDA := .venv-cuda/bin
 NULLRT := build/nullrt/libcuda.so.1
 # The CUDA wheel's own host code on two devices that compute nothing.
 ORACLE := PYTHONPATH=tools PYTORCH_NO_CUDA_MEMORY_CACHING=1 LD_PRELOAD=$(abspath $(NULLRT)) $(CUDA)/python
+SUITE := -q -n auto -m "not cuda and not nullrt and not gpu"
+# Each is a Python and a torch. The command `pythonX.Y` must exist.
+VERSIONS ?= 3.11-2.9.1 3.13-2.11.0 3.13-newest
 
-.PHONY: demo test lint test-cuda test-gpu sweep rules bench
+.PHONY: demo test lint test-cuda test-gpu test-wheel test-git test-versions sweep rules bench
 
 demo: .venv/ready
 	$(CPU)/samedevice check examples/train.py; test $$? -eq 1
 	$(CPU)/samedevice run --virtual-gpus 1 examples/train.py
 
 test: .venv/ready
-	$(CPU)/pytest -q -n auto -m "not cuda and not nullrt and not gpu"
+	$(CPU)/pytest $(SUITE)
 
 lint: .venv/ready
 	$(CPU)/ruff check
@@ -21,7 +24,7 @@ lint: .venv/ready
 	$(CPU)/lint-imports
 
 test-cuda: $(NULLRT)
-	$(CUDA)/pytest -q -n auto -m "not cuda and not nullrt and not gpu"
+	$(CUDA)/pytest $(SUITE)
 	$(ORACLE) -m pytest -q -m "cuda or nullrt"
 	$(ORACLE) -m oracle.compare_rules --sample 40
 	PYTHONPATH=tools $(CUDA)/python -m oracle.compare_values --sample 80
@@ -31,6 +34,21 @@ test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('no GPU was found')"
 	PYTHONPATH=src $(PYTHON) -m pytest -q -m "cuda or gpu"
 
+test-wheel: .venv/ready
+	rm -rf dist
+	$(CPU)/pip wheel -q --no-deps --wheel-dir dist .
+	tools/try_install.sh $(PYTHON) "$$(echo $(CURDIR)/dist/*.whl)"
+
+test-git:
+	tools/try_install.sh $(PYTHON) "git+file://$(CURDIR)"
+
+test-versions: $(addprefix test-version-,$(VERSIONS))
+
+test-version-%:
+	python$(word 1,$(subst -, ,$*)) -m venv .venv-$*
+	.venv-$*/bin/pip install -q --upgrade $(subst ==newest,,torch==$(word 2,$(subst -, ,$*))) -e '.[test]'
+	.venv-$*/bin/pytest $(SUITE)
+
 sweep: $(NULLRT)
 	$(ORACLE) -m oracle.compare_rules
 	PYTHONPATH=tools $(CUDA)/python -m oracle.compare_values
@@ -39,13 +57,13 @@ rules: $(NULLRT)
 	$(ORACLE) -m oracle.make_rules
 
 bench: .venv/ready
-	$(CPU)/pip install -q accelerate==1.16.0
-	$(CPU)/python benchmarks/healing.py
-	$(CPU)/python benchmarks/move.py
+	$(CPU)/pip install -q torch==2.13.0 torchdata psutil
+	for name in checking healing move scaling loading auditing; do \
+		$(CPU)/python benchmarks/$$name.py || exit; done
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(CPU)/pip install -q torch==2.13.0 -e '.[test,lint]'
+	$(CPU)/pip install -q torch==2.13.0 -e '.[test,frameworks,lint]'
 	touch $@
 
 .venv-cuda/ready: pyproject.toml

@@ -146,3 +146,24 @@ def test_no_tensor_is_kept_alive_by_a_fault():
     finally:
         gc.enable()
     assert report.findings[0].count == 2
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+@pytest.mark.parametrize("stray", ["cpu", "cuda"])
+def test_steps_leave_no_objects_behind(stray, side_stream):
+    def live_objects_after(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            batch = torch.ones(2, 2).pin_memory().cuda(non_blocking=True)
+            (model(batch) + torch.ones(2, device=stray)).sum().backward()
+            optimizer.step()
+        gc.collect()
+        return len(gc.get_objects())
+
+    with samedevice.check():
+        if side_stream:
+            torch.cuda.Stream()
+        model = torch.nn.Linear(2, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        settled = live_objects_after(70)
+        assert live_objects_after(200) - settled < 100

@@ -1,0 +1,49 @@
+"""The manual's examples run, its links lead somewhere, and it names all that is public."""
+
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import samedevice
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+BLOCK = re.compile(r"(<!-- fragment -->\n+)?^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def text_of(name):
+    return PAGES[name].read_text(encoding="utf-8")
+
+
+def examples(name):
+    return [code for fragment, code in BLOCK.findall(text_of(name)) if not fragment]
+
+
+@pytest.mark.filterwarnings("ignore::samedevice.FaultWarning")
+@pytest.mark.parametrize("name", filter(examples, PAGES))
+def test_the_examples_of_a_page_run_in_order(name, tmp_path, monkeypatch):
+    script, module = tmp_path / "page.py", ModuleType("page")
+    script.write_text("\n".join(examples(name)), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "page", module)
+    with samedevice.virtual_gpus(2):
+        exec(compile(script.read_text(encoding="utf-8"), str(script), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text_of(name)):
+        path = PAGES[name].parent / target if target else PAGES[name]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            slugs = [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in slugs, target
+
+
+def test_the_api_page_names_everything_public():
+    named = set(re.findall(r"`(\w+)", text_of("api.md")))
+    assert set(samedevice.__all__) <= named
