@@ -66,6 +66,12 @@ def sparse_gradient():
     return table.weight.grad
 
 
+def legacy_sparse():
+    kind, indices = torch.cuda.sparse.FloatTensor, torch.tensor([[0], [1]])
+    assert kind(indices, torch.ones(1)).is_cpu
+    return kind(indices.cuda(), gpu(1), torch.Size([2, 3])) + kind(2, 3)
+
+
 def side_stream():
     stream, ready = torch.Stream("cuda"), torch.Event()
     with stream:
@@ -101,6 +107,7 @@ def safetensors_file():
         default_tensor_type,
         default_device,
         sparse_gradient,
+        pytest.param(legacy_sparse, marks=pytest.mark.filterwarnings("ignore")),
         side_stream,
         adopted_list,
         pytest.param(traced, marks=scripts),
@@ -117,6 +124,14 @@ def test_it_runs_on_the_gpu_with_no_finding(program):
     with samedevice.check() as report:
         assert program().is_cuda
     assert (report.findings, report.failures) == ([], [])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_legacy_sparse_tensor_with_stray_indices_is_healed_as_sparse():
+    with samedevice.check() as report:
+        made = torch.cuda.sparse.FloatTensor(torch.tensor([[1]]), torch.ones(1).cuda())
+        assert (made.is_sparse, made.is_cuda, made.to_dense().tolist()) == (True, True, [0, 1])
+    assert [finding.rule for finding in report.findings] == ["tensor-without-device"]
 
 
 @torch.library.custom_op("samedevice_tests::shift", mutates_args=())

@@ -21,7 +21,7 @@ from samedevice.faults.placement import destination, misplaced
 from samedevice.faults.records import Fault, Symptom
 from samedevice.faults.samples import mixed_devices, refused_by_collation
 from samedevice.watch.calls import Call
-from samedevice.watch.constructors import legacy_construct
+from samedevice.watch.constructors import is_sparse_type, legacy_construct
 from samedevice.watch.generators import set_generator_state
 from samedevice.watch.gradients import hand_to_engine, run_engine
 from samedevice.watch.loaders import collate_by_default
@@ -91,7 +91,7 @@ def _of_tensors(call: Call, text: str) -> Iterator[Fault | None]:
             yield Fault(Symptom.HOST_NEEDED, call, [given])
     if call.name == "pin_memory" and on_gpu:
         yield Fault(Symptom.PINNED, call, on_gpu)
-    elif call.func is legacy_construct or call.name == "new":
+    elif (call.func is legacy_construct and not is_sparse_type(call.args[0])) or call.name == "new":
         yield _legacy(call) if _ABOUT_DEVICES.search(text) else None
     elif "generator" in text:
         yield _wrong_generator(call)

@@ -15,6 +15,7 @@ from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
 from samedevice.virtual.transfers import transfer
 from samedevice.watch.calls import Args, Call, Kwargs, tensors_in
+from samedevice.watch.constructors import is_sparse_type
 from samedevice.watch.history import CPU, HOST, Event, History, Kind, Place, dtype_event, placing
 from samedevice.watch.mode import run_directly
 
@@ -92,10 +93,14 @@ class Factories:
         kind, *rest = args
         if kind is Tensor and rest and isinstance(rest[0], Tensor):
             return func(*args, **kwargs)  # type: ignore[no-any-return]  # an alias, on any device
+        if is_sparse_type(kind) and rest and isinstance(rest[0], Tensor):
+            # Whatever the type's name says, these follow their indices and values.
+            return self.make(torch.sparse_coo_tensor, tuple(rest), kwargs)  # type: ignore[no-any-return]
         if kind is Tensor:
             on_gpu, dtype = self._machine.default_type_is_cuda, torch.get_default_dtype()
         else:
-            on_gpu, dtype, kind = kind.is_cuda, kind.dtype, getattr(torch, kind.__name__).real
+            package = torch.sparse if kind.is_sparse else torch
+            on_gpu, dtype, kind = kind.is_cuda, kind.dtype, getattr(package, kind.__name__).real
         call = Call(func, (kind, *rest), kwargs, run_directly)
         home = self._machine.gpu() if on_gpu else HOST
         return self._construct(call, home, dtype, kind.__name__)

@@ -55,6 +55,10 @@ def real_type(kind: Any) -> Any:
     return kind.real if isinstance(kind, LegacyType) else kind
 
 
+def is_sparse_type(kind: Any) -> bool:
+    return kind is not Tensor and bool(kind.is_sparse)
+
+
 def legacy_name(kind: Any) -> str:
     """`torch.cuda.FloatTensor`, for that type or for this text."""
     return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
@@ -82,8 +86,9 @@ def observe_constructors(watch: Watch) -> None:
     patches.wrap(*seams.NESTED_TENSOR, route)
     patches.wrap(Tensor, "set_", route)
     patches.set(Tensor, "__new__", staticmethod(patches.wrapped(_new_tensor, new)))
-    for package in (torch, torch.cuda):
+    for package in (torch, torch.cuda, torch.sparse, torch.cuda.sparse):
         for name in legacy_type_names():
-            patches.set(package, name, _stand_in(getattr(package, name)))
+            if hasattr(package, name):  # there is no sparse BoolTensor
+                patches.set(package, name, _stand_in(getattr(package, name)))
     patches.wrap(torch, "set_default_tensor_type", lambda original, t: original(real_type(t)))
     watch.whole_functions.add(legacy_construct)
