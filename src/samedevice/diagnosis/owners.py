@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from samedevice.compat.modules import converts_own_tensors, plain_attributes
 from samedevice.compat.tensors import holder_of
 from samedevice.objects.hidden import Hidden, hidden_members
 from samedevice.objects.walk import is_a, walk
+from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import history_of
 from samedevice.watch.registry import Registry
 
@@ -39,6 +41,22 @@ def tensors_of(value: nn.Module | Tensor) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [*value.parameters(), *value.buffers()]
 
 
+def _awaiting_a_move(layer: nn.Module, registry: Registry) -> list[Tensor]:
+    """The plain attributes of a layer that moves them itself, as a metric does, but never moved."""
+    if not converts_own_tensors(layer) or registry.move_of(layer) is not None:
+        return []
+    values = plain_attributes(layer).values()
+    return tensors_in([*value.values()] if type(value) is dict else value for value in values)
+
+
+def _held(member: Hidden, registry: Registry) -> list[Tensor]:
+    if isinstance(member.value, Tensor):
+        awaiting = _awaiting_a_move(member.owner, registry)
+        return [] if any(tensor is member.value for tensor in awaiting) else [member.value]
+    awaiting = [t for layer in member.value.modules() for t in _awaiting_a_move(layer, registry)]
+    return tensors_of(member.value) + awaiting
+
+
 def lineages(model: nn.Module) -> Iterator[list[nn.Module]]:
     pending, seen = [[model]], {id(model)}
     while pending:
@@ -59,12 +77,11 @@ def find_owner(culprit: Tensor, registry: Registry) -> InHidden | InLayer | InOp
         own = history_of(tensor)
         return own is not None and own.placed in events and tensor.device == culprit.device
 
-    models = registry.models
-    hidden = [(model, member) for model in models for member in hidden_members(model)]
+    hidden = [(model, member) for model in registry.models for member in hidden_members(model)]
     for matches in (is_itself, is_ancestor):
         owners = chain(
-            (InHidden(m, h, t) for m, h in hidden for t in tensors_of(h.value) if matches(t)),
-            _in_layers(models, matches),
+            (InHidden(m, h, t) for m, h in hidden for t in _held(h, registry) if matches(t)),
+            _in_layers(registry, matches),
             _in_optimizers(registry.optimizers, matches),
         )
         if (owner := next(owners, None)) is not None:
@@ -72,9 +89,11 @@ def find_owner(culprit: Tensor, registry: Registry) -> InHidden | InLayer | InOp
     return None
 
 
-def _in_layers(models: list[nn.Module], matches: Callable[[Tensor], bool]) -> Iterator[InLayer]:
-    for lineage in chain.from_iterable(map(lineages, models)):
-        own = chain(lineage[-1].parameters(recurse=False), lineage[-1].buffers(recurse=False))
+def _in_layers(registry: Registry, matches: Callable[[Tensor], bool]) -> Iterator[InLayer]:
+    for lineage in chain.from_iterable(map(lineages, registry.models)):
+        layer = lineage[-1]
+        own = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+        own += _awaiting_a_move(layer, registry)
         yield from (InLayer(lineage, tensor) for tensor in own if matches(tensor))
 
 

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,12 +11,12 @@ from torch import Tensor, nn
 from samedevice.compat.frames import Fetch, ModuleCall, module_calls, running_fetch
 from samedevice.diagnosis.wording import describe
 from samedevice.faults.records import Fault
-from samedevice.findings.location import Location
+from samedevice.findings.location import Location, installed_path
 from samedevice.findings.records import Label
 from samedevice.fixes.source import Function, Located, find_node
 from samedevice.objects.walk import Node, children, is_a
 from samedevice.watch.history import Event, history_of
-from samedevice.watch.stack import capture, live_frames, locations, program_frames
+from samedevice.watch.stack import capture, live_frames, locate, locations, program_frames
 
 UNKNOWN = Location("<unknown>", 1, 1, 1, 1)
 UNRESOLVED = object()
@@ -24,10 +25,13 @@ _LONGEST_NAME = 40
 
 class Scene:
     def __init__(self) -> None:
+        self.frames = list(program_frames())
         self.stack = locations(capture())
+        if all(line.package for line in self.stack):  # a framework is deeper than we capture
+            own = (f for f in self.frames if not installed_path(f.f_code.co_filename))
+            self.stack += [locate((frame.f_code, frame.f_lasti)) for frame in islice(own, 1)]
         self.site = self.stack[0] if self.stack else UNKNOWN
         self.user_site = next((line for line in self.stack if not line.package), None)
-        self.frames = list(program_frames())
 
     @cached_property
     def module_calls(self) -> list[ModuleCall]:
