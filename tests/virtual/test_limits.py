@@ -108,6 +108,8 @@ def safetensors_file():
         default_device,
         sparse_gradient,
         pytest.param(legacy_sparse, marks=pytest.mark.filterwarnings("ignore")),
+        lambda: gpu(2, 3).to_sparse().mT.t().unsqueeze(0).permute(1, 2, 0).transpose(0, 1),
+        lambda: gpu(2, 3).to_sparse().mul_(2).add_(gpu(2, 3).to_sparse()).zero_(),
         side_stream,
         adopted_list,
         pytest.param(traced, marks=scripts),

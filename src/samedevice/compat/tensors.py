@@ -14,6 +14,7 @@ parse_to: Callable[..., Any] = torch._C._nn._parse_to
 c_methods = frozenset(vars(torch._C.TensorBase))
 
 _storageless = WeakIdKeyDictionary()
+_notes_of_sparse = WeakIdKeyDictionary()
 
 
 class _Holder:
@@ -34,7 +35,14 @@ def holder_of(tensor: Tensor) -> Any:
             if tensor.layout in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
                 return _storageless.setdefault(tensor, _Holder())
             with torch._C._DisableTorchDispatch():
-                return holder_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
+                values = tensor._values() if tensor.is_sparse else tensor.detach().values()
+            holder = holder_of(values)
+            # An in-place operation may give a sparse tensor new values.
+            notes = vars(holder)
+            if not notes:
+                notes.update(_notes_of_sparse.get(tensor, ()))
+            _notes_of_sparse[tensor] = notes
+            return holder
 
 
 def dtype_of(tensor: Tensor) -> torch.dtype:

@@ -10,7 +10,7 @@ from samedevice.compat.tensors import holder_of, storage_of
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
-from samedevice.watch.calls import Args, Kwargs, Runner
+from samedevice.watch.calls import Args, Kwargs, Runner, name_of
 from samedevice.watch.history import CPU, HOST, UNSURE, History, Place, history_of, is_placed
 
 _GETTERS = ("device", "is_cuda", "is_cpu", "grad", "_grad")
@@ -135,3 +135,11 @@ def _host_only(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if is_gpu(seen(args[0]).place):
         raise TypeError(f"{func.__name__} is only implemented on CPU tensors")
     return func(*args, **kwargs)
+
+
+def rearrange(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = func(*args, **kwargs) if kwargs else func(*args)
+    if type(result) is Tensor and result.is_sparse:
+        before = seen(args[0] if args else kwargs["input"])
+        tag_results(result, before.place, [before], name_of(func))
+    return result

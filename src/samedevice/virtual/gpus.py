@@ -8,7 +8,7 @@ from torch import Tensor
 from samedevice.compat import modes
 from samedevice.compat.tensors import holder_of, unwatched
 from samedevice.findings.records import Finding
-from samedevice.virtual.attributes import Attributes
+from samedevice.virtual.attributes import Attributes, rearrange
 from samedevice.virtual.backends import simulate_backends
 from samedevice.virtual.collectives import Nccl, simulate_collectives
 from samedevice.virtual.compilers import simulate_compilers
@@ -27,7 +27,7 @@ from samedevice.watch.calls import Runner
 from samedevice.watch.constructors import SET_STORAGE, legacy_construct
 from samedevice.watch.generators import construct_generator
 from samedevice.watch.history import HOST, UNSURE, History, Place, history_of, is_placed
-from samedevice.watch.metadata import is_metadata
+from samedevice.watch.metadata import REARRANGERS, is_metadata
 from samedevice.watch.mode import Watch
 
 _SIMULATIONS = (
@@ -80,7 +80,7 @@ class VirtualGpus:
 
     def runner_for(self, func: Any) -> Runner | None:
         if is_metadata(func):
-            return None
+            return rearrange if func in REARRANGERS else None
         return self._races.around(func, self._runners.get(func) or self._compute.runner_for(func))
 
     def place_of(self, device: torch.device) -> Place:

@@ -25,6 +25,12 @@ METADATA: frozenset[Any] = frozenset(
     }
 )
 
+# Views of a dense tensor, but copies of a sparse one.
+REARRANGERS: frozenset[Any] = frozenset(
+    {Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+    | {getattr(o, n) for o in (Tensor, torch) for n in ("t", "transpose", "permute", "unsqueeze")}
+)
+
 
 def is_metadata(func: Any) -> bool:
     return func in METADATA or name_of(func).startswith(("_record_function", "_set_grad_enabled"))
