@@ -27,7 +27,7 @@ class Faults(pytest.fail.Exception, RuntimeError):  # type: ignore[name-defined,
     __module__ = "builtins"  # as pytest's own, to leave the summary's line to the finding
 
     def __init__(self, text: str) -> None:
-        super().__init__(text, pytrace=False)
+        super().__init__(text, pytrace=False)  # type: ignore[call-arg]
 
 
 class Checks:
