@@ -41,11 +41,12 @@ class _Overlay:
 @functools.cache
 def _overlay_class(cls: type) -> type:
     body = {"__slots__": ("_overlay_own",), "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (_Overlay, cls), body)  # type: ignore[misc, no-any-return]
+    return type(cls)(cls.__name__, (_Overlay, cls), body)
 
 
 def _overlay(loader: Any, own: dict[str, Any]) -> Any:
-    twin: Any = object.__new__(_overlay_class(type(loader)))
+    cls: Any = type(loader)
+    twin: Any = object.__new__(_overlay_class(cls))
     object.__setattr__(twin, "_overlay_own", own)
     object.__setattr__(twin, "__dict__", vars(loader))
     return twin

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from samedevice.compat.loaders import set_own
 from samedevice.data.feeding import devices
@@ -16,6 +16,7 @@ from samedevice.data.feeding.feeds import Feed, LoaderFeed
 from samedevice.data.feeding.order import reordering
 
 _FIXED = ("loader", "dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
+_PREPARED = "_is_accelerate_prepared"
 
 
 class DeviceLoader:
@@ -63,6 +64,7 @@ class DeviceLoader:
         self._feed = LoaderFeed(loader, self._order | self._options) if is_torchs else Feed(loader)
         self._deliveries: dict[torch.device, Delivery] = {}
         self._drift = DriftWatch()
+        self._only_epoch: Epoch | None = None
         for name in ("state_dict", "load_state_dict"):  # protocols do not ask `__getattr__`
             if hasattr(loader, name):
                 vars(self)[name] = getattr(self._feed.loader, name)
@@ -77,9 +79,14 @@ class DeviceLoader:
         vars(self)["device"] = devices.checked(device)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._only_epoch is not None:
+            return self._only_epoch
         device = self.device
         delivery = self._deliveries.setdefault(device, Delivery(device))
-        return Epoch(self._feed, delivery, self.transforms, self._drift)
+        epoch = Epoch(self._feed, delivery, self.transforms, self._drift)
+        if isinstance(self.loader, Iterator):  # the next loop goes on with the batch read ahead
+            self._only_epoch = epoch
+        return epoch
 
     def __len__(self) -> int:
         return len(self._feed.loader)
@@ -92,7 +99,7 @@ class DeviceLoader:
         loader = self._feed.loader
         batch_sampler = getattr(loader, "batch_sampler", None)
         samplers = [getattr(holder, "sampler", None) for holder in (loader, batch_sampler)]
-        parts = [batch_sampler, *samplers, getattr(loader, "dataset", None)]
+        parts: list[Any] = [batch_sampler, *samplers, getattr(loader, "dataset", None)]
         if hasattr(loader, "set_epoch"):
             parts = [loader, self._order.get("sampler")]
         for part in {id(part): part for part in parts}.values():
@@ -100,6 +107,8 @@ class DeviceLoader:
                 part.set_epoch(epoch)
 
     def __getattr__(self, name: str) -> Any:
+        if name == _PREPARED:
+            return self._is_done_for_accelerate()
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         is_collate_fn = name == "collate_fn" and isinstance(self._feed, LoaderFeed)
@@ -121,22 +130,24 @@ class DeviceLoader:
         """Frameworks shard only what `isinstance` calls a DataLoader."""
         return DataLoader if isinstance(vars(self).get("loader"), DataLoader) else type(self)
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Unless this is true, accelerate puts a plain DataLoader in our place."""
-        if getattr(self.loader, "_is_accelerate_prepared", False):
+    def _is_done_for_accelerate(self) -> bool:
+        """Unless this is true, accelerate puts a sharded plain DataLoader in our place."""
+        batch_sampler = getattr(self, "batch_sampler", None)
+        samplers = (getattr(holder, "sampler", None) for holder in (self, batch_sampler))
+        is_sharded = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+        if is_sharded or getattr(self.loader, _PREPARED, False):
             return True
         if not self.transforms and type(self.loader) is DataLoader:
             return False
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return True
         raise TypeError(
-            "accelerate cannot shard a DeviceLoader without losing its transforms; prepare the "
-            "DataLoader first: DeviceLoader(accelerator.prepare(loader), accelerator.device, ...)"
+            "to shard this DeviceLoader, accelerate would drop its transforms or its loader's "
+            "class; prepare the DataLoader first: DeviceLoader(accelerator.prepare(loader), ...)"
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        running = ("_feed", "_deliveries", "_drift", "state_dict", "load_state_dict")
+        running = ("_feed", "_deliveries", "_drift", "_only_epoch", "state_dict", "load_state_dict")
         state = {name: value for name, value in vars(self).items() if name not in running}
         return object.__new__, (type(self),), state
 

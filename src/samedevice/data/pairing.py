@@ -31,13 +31,21 @@ def _order(first: list[Key], second: list[Key]) -> Sequence[int] | None:
         return None
     if first == second:
         return range(len(first))
-    numbers = _numbers(first, second)
-    for left, right in ((first, second), numbers):
-        positions = {key: position for position, key in enumerate(right)}
-        if len(positions) == len(right) and positions.keys() == set(left):
-            return [positions[key] for key in left]
-    # Names with nothing in common can only go by their order.
-    return range(len(first)) if numbers[0] == numbers[1] and not {*first} & {*second} else None
+    if (order := _matching(first, second)) is not None or _words(first) & _words(second):
+        return order
+    left, right = _numbers(first, second)
+    # Names with no word in common can only go by their numbers, or else by their order.
+    return range(len(first)) if left == right else _matching(left, right)
+
+
+def _matching(first: list[Key], second: list[Key]) -> list[int] | None:
+    positions = {key: position for position, key in enumerate(second)}
+    is_one_to_one = len(positions) == len(second) and positions.keys() == set(first)
+    return [positions[key] for key in first] if is_one_to_one else None
+
+
+def _words(keys: list[Key]) -> set[str]:
+    return {part for key in keys for part in key if isinstance(part, str)}
 
 
 def _keys(paths: list[str]) -> list[Key]:
@@ -77,7 +85,7 @@ def _numbers(first: list[Key], second: list[Key]) -> tuple[list[Key], list[Key]]
 def _complaint(fields: Mapping[str, list[str]], first: list[Key], second: list[Key]) -> str:
     counts = " and ".join(f"{field!r} has {len(paths):,}" for field, paths in fields.items())
     lines = [f"the files do not pair up: {counts}"]
-    both = (first, second) if {*first} & {*second} else _numbers(first, second)
+    both = (first, second) if _words(first) & _words(second) else _numbers(first, second)
     for paths, keys, others in zip(fields.values(), both, both[::-1], strict=True):
         partners, alone = Counter(others), []
         for path, key in zip(paths, keys, strict=True):

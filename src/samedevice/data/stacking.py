@@ -10,9 +10,18 @@ _WITHOUT_IINFO = (torch.bool, torch.complex32, torch.complex64, torch.complex128
 _WIDEST = (torch.int64, torch.float64, torch.complex128)
 
 
+def always_fits(source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Spares a look at the values when the dtype is simply wider."""
+    if source.is_complex or dtype.itemsize <= source.itemsize:
+        return source is dtype
+    if dtype.is_floating_point:
+        return True
+    return not (source.is_floating_point or dtype.is_complex) and dtype.is_signed
+
+
 def survives_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether `dtype` can hold each of the tensor's values."""
-    if tensor.dtype is dtype:
+    if always_fits(tensor.dtype, dtype):
         return True
     if tensor.is_complex() and not dtype.is_complex:
         return False

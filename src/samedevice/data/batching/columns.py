@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from samedevice.data.batching.errors import Kind, Misfit, dtype_name, type_name
 from samedevice.data.batching.memory import Allocate, private, torch_dtype
-from samedevice.data.stacking import common_dtype, survives_cast
+from samedevice.data.stacking import always_fits, common_dtype, survives_cast
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 STACKABLE = (Tensor, np.ndarray, *NUMBERS)
@@ -133,7 +133,8 @@ def _stack_padded(
         batch.fill_(filler.to(dtype))
     with torch.set_grad_enabled(torch.is_grad_enabled() and get_worker_info() is None):
         for position, tensor in enumerate(tensors):
-            batch[(position, *map(slice, tensor.shape))] = tensor.to(dtype)
+            corner: tuple[Any, ...] = (position, *map(slice, tensor.shape))
+            batch[corner] = tensor.to(dtype)
     return batch
 
 
@@ -202,7 +203,7 @@ def _check_cast(tensors: list[Tensor], dtype: torch.dtype) -> None:
 
 
 def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-    if tensor.dtype is dtype or _always_fits(tensor.dtype, dtype):
+    if always_fits(tensor.dtype, dtype):
         return True
     tensor = tensor.detach().cpu()
     if (tensor.is_floating_point() and dtype.is_floating_point) or (
@@ -211,12 +212,3 @@ def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
         # Whoever asks for a narrower float asks for rounding, but not for infinities.
         return bool((tensor.to(dtype).to(tensor.dtype).isfinite() == tensor.isfinite()).all())
     return survives_cast(tensor, dtype)
-
-
-def _always_fits(source: torch.dtype, dtype: torch.dtype) -> bool:
-    """Spares a look at the values when the dtype is simply wider."""
-    if source.is_complex or dtype.itemsize <= source.itemsize:
-        return False
-    if dtype.is_floating_point:
-        return True
-    return not (source.is_floating_point or dtype.is_complex) and dtype.is_signed

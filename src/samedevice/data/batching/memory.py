@@ -16,6 +16,7 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 _CPU = torch.device("cpu")
+_NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in map(np.dtype, "?bBhiqefdFD")}
 
 
 def private(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -43,7 +44,18 @@ def is_plain(value: Any) -> bool:
 
 def as_bytes(tensor: Tensor) -> Bytes:
     """The memory of a contiguous tensor that is not empty."""
+    if tensor.dtype in _NUMPY_DTYPES:
+        return tensor.numpy().reshape(-1).view(np.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def on_bytes(memory: Bytes, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Bytes]:
+    """A tensor on this memory, and the array that its storage keeps alive."""
+    if dtype in _NUMPY_DTYPES:  # NumPy's views cost a fraction of torch's
+        array = np.ndarray(shape, _NUMPY_DTYPES[dtype], memory)
+        return torch.from_numpy(array), array
+    array = memory[: math.prod(shape) * dtype.itemsize]
+    return torch.from_numpy(array).view(dtype).view(shape), array
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ class Epoch:
         self._delivery = delivery
         self._transforms = transforms
         self._drift = drift
-        self._is_ours = feed.makes_own_batches
+        self._is_ours = feed.makes_own_batches(delivery.device)
         self._may_run_ahead = delivery.device.type == "cuda" and not feed.keeps_position
         self._batches: Iterator[Any] = feed.start(delivery.device)
         self._count = 0
@@ -72,9 +72,10 @@ class Epoch:
             raise
         except BaseException as error:
             if is_worker_death(error) or not isinstance(error, Exception):
-                self._ended_by = type(error).__name__
+                self._ended_by = "a dead worker" if is_worker_death(error) else type(error).__name__
                 self._feed.abandon(self._batches, error)
                 self._batches = iter(())
+            self._feed.detach(error)
             raise
         self._drew_numbers = before is not None and before != _random_state()
         return self._delivery.send(batch, self._is_ours, will_change=bool(self._transforms))

@@ -1,6 +1,8 @@
 """Where batches come from: the twin of a DataLoader, or any other iterable."""
 
-from collections.abc import Iterable, Iterator
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from samedevice.data.batching import memory
 from samedevice.data.batching.provenance import describe_sample
 from samedevice.data.collation import collate, joiner_of
 from samedevice.data.feeding.fetching import IDLE, Batcher, Reader
+from samedevice.data.feeding.recycling import Recycler
 
 
 class Feed:
@@ -22,9 +25,8 @@ class Feed:
         # Whoever can save its position must not be a batch ahead of the user.
         self.keeps_position = hasattr(loader, "state_dict")
 
-    @property
-    def makes_own_batches(self) -> bool:
-        """Whether nobody else holds the memory of a batch."""
+    def makes_own_batches(self, device: torch.device) -> bool:
+        """Whether nobody else can write to the host memory that goes to this device."""
         return False
 
     def start(self, device: torch.device) -> Iterator[Any]:
@@ -32,6 +34,9 @@ class Feed:
 
     def abandon(self, batches: Iterator[Any], error: BaseException) -> None:
         """End an epoch that cannot go on."""
+
+    def detach(self, error: BaseException) -> None:
+        """Keep an error from holding on to the epoch."""
 
 
 class LoaderFeed(Feed):
@@ -48,10 +53,11 @@ class LoaderFeed(Feed):
     def collate_fn(self) -> Any:
         return _collate_fn(self.loader)
 
-    @property
-    def makes_own_batches(self) -> bool:
+    def makes_own_batches(self, device: torch.device) -> bool:
         stacks = self.loader.batch_sampler is not None and joiner_of(self.collate_fn) is not None
-        return self._is_plain and stacks
+        # What comes from a worker is pinned anew, and the upload reads that.
+        is_repinned = device.type == "cuda" and self.loader.num_workers > 0
+        return self._is_plain and (stacks or is_repinned)
 
     def start(self, device: torch.device) -> Iterator[Any]:
         self._outfit.device = device
@@ -63,12 +69,17 @@ class LoaderFeed(Feed):
 
     def abandon(self, batches: Iterator[Any], error: BaseException) -> None:
         iterator = batches if self._is_plain else loaders.latest_iterator(self.loader)
-        if loaders.is_worker_death(error) and (reader := self._outfit.reader) is not None:
+        if loaders.is_worker_death(error) and (reader := self._outfit.reader()) is not None:
             for worker in loaders.ended_workers(iterator):
                 if (index := int(reader.progress[worker])) != IDLE:
                     sample = describe_sample(reader.dataset, index)
                     error.add_note(f"worker {worker} died while reading {sample}")
         loaders.stop_workers(self.loader, iterator)
+
+    def detach(self, error: BaseException) -> None:
+        # Torch raises a worker's error in a cycle of references, which keeps the workers alive.
+        if self.loader.num_workers:
+            traceback.clear_frames(error.__traceback__)
 
 
 def _collate_fn(loader: DataLoader[Any]) -> Any:
@@ -82,18 +93,19 @@ class _Outfit:
     def __init__(self, keeps_position: bool) -> None:
         self._keeps_position = keeps_position
         self.device = torch.device("cpu")
-        self.reader: Reader | None = None
+        self.reader: Callable[[], Reader | None] = lambda: None
 
     def __call__(self, loader: DataLoader[Any]) -> dict[str, Any]:
         collate_fn, workers = _collate_fn(loader), loader.num_workers
         to_gpu = self.device.type == "cuda"
-        allocate = partial(memory.pinned, self.device) if to_gpu else memory.private
+        allocate = partial(memory.pinned, self.device) if to_gpu else Recycler()
         outfit: dict[str, Any] = {"collate_fn": Batcher(collate_fn, allocate, workers)}
         if to_gpu and not workers:
             outfit["pin_memory"] = False  # we pin, and unlike torch pass over what is on a GPU
         # Torch treats these datasets by their type, and saves the state of a stateful loader's.
         if not (isinstance(loader.dataset, IterableDataset | MapDataPipe) or self._keeps_position):
-            self.reader = Reader(loader.dataset, joiner_of(collate_fn) is not None, workers)
-            outfit["dataset"] = self.reader
-            outfit["worker_init_fn"] = partial(self.reader.start_worker, loader.worker_init_fn)
+            reader = Reader(loader.dataset, joiner_of(collate_fn) is not None, workers)
+            self.reader = weakref.ref(reader)
+            outfit["dataset"] = reader
+            outfit["worker_init_fn"] = partial(reader.start_worker, loader.worker_init_fn)
         return outfit

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, get_worker_info
 
@@ -22,10 +23,12 @@ from samedevice.data.batching.provenance import (
     describe_samples,
 )
 from samedevice.data.collation import joiner_of
-from samedevice.data.feeding.npy_batches import Unread
+from samedevice.data.feeding.npy_batches import NpyBatches, Unread
 from samedevice.data.feeding.parcels import Receiver, Sender
 
 IDLE = -1
+_INTEGERS = (int, np.int64)
+_LARGEST = 2**63 - 1
 
 
 class Reader(StandIn):
@@ -39,7 +42,7 @@ class Reader(StandIn):
         self._reached: Any = [IDLE]
 
     def start_worker(self, users_own: Callable[[int], None] | None, worker: int) -> None:
-        self._reached = memoryview(self.progress.numpy()[worker:])
+        self._reached = self.progress.numpy()[worker:].data
         set_worker_dataset(self.dataset)
         if users_own is not None:
             users_own(worker)
@@ -51,10 +54,9 @@ class Reader(StandIn):
         return self._each([index])[0]
 
     def __getitems__(self, indices: Any) -> Any:
-        if self.reads_files and (unread := Unread.of(Source(self.dataset, indices))):
-            return unread
         if not _reads_in_bulk(self.dataset):
-            return self._each(indices)
+            unread = Unread.of(Source(self.dataset, indices)) if self.reads_files else None
+            return unread or self._each(indices)
         try:
             return self.dataset.__getitems__(indices)
         except Exception as error:
@@ -64,7 +66,7 @@ class Reader(StandIn):
     def _each(self, indices: Any) -> list[Any]:
         dataset, reached, samples = self.dataset, self._reached, []
         for index in indices:
-            reached[0] = index if type(index) is int and index < 2**63 else IDLE
+            reached[0] = index if type(index) in _INTEGERS and 0 <= index <= _LARGEST else IDLE
             try:
                 samples.append(dataset[index])
             except StopIteration as error:  # torch would take it for the end of the epoch
@@ -90,7 +92,8 @@ class Batcher:
         self.collate_fn = collate_fn
         self.allocate = allocate
         self._receiver = Receiver(allocate) if workers else None
-        self._address = self._receiver and self._receiver.address
+        self._address = self._receiver.address if self._receiver else None
+        self._npy = NpyBatches()
         self._home = os.getpid()
         self._sender: Sender | None = None
 
@@ -110,7 +113,7 @@ class Batcher:
             return self._users_own(samples)
         try:
             if isinstance(samples, Unread):
-                batch, misfits = samples.join(joiner, allocate)
+                batch, misfits = self._npy.join(samples, joiner, allocate)
             else:
                 batch, misfits = joiner.join(samples, allocate)
         except Misfit as misfit:
@@ -134,7 +137,7 @@ def _source_of(samples: Any) -> Source | None:
     if isinstance(samples, Unread):
         return samples.source
     caller = inspect.currentframe()
-    while caller and caller.f_globals["__package__"] == __package__:
+    while caller and caller.f_globals.get("__package__") == __package__:
         caller = caller.f_back
     fetch = running_fetch([caller] if caller else [])
     if fetch is None or fetch.indices is None or not isinstance(samples, list):

@@ -22,67 +22,108 @@ class Unread(NamedTuple):
 
     source: Source
     dataset: FileDataset
-    files: list[dict[str, str]]
+    paths: dict[str, list[str]]
 
     @classmethod
     def of(cls, source: Source) -> Self | None:
         try:
             dataset, _ = innermost(source.dataset, source.indices[0])
-            if getattr(type(dataset), "__getitem__", None) is not FileDataset.__getitem__:
+            if not _reads_as_usual(type(dataset)):
                 return None
-            places = [innermost(source.dataset, index) for index in source.indices]
-            if any(holder is not dataset for holder, _ in places):
-                return None
-            return cls(source, dataset, [dataset.files(index) for _, index in places])
-        except (LookupError, TypeError):  # the usual way says which index is wrong
+            indices = source.indices
+            if dataset is not source.dataset:
+                places = [innermost(source.dataset, index) for index in indices]
+                if any(holder is not dataset for holder, _ in places):
+                    return None
+                indices = [index for _, index in places]
+            paths = {field: [every[i] for i in indices] for field, every in dataset._paths.items()}
+        except (LookupError, TypeError, ValueError):  # the usual way says which index is wrong
             return None
+        return cls(source, dataset, paths)
 
-    def join(self, joiner: Joiner, allocate: Allocate) -> tuple[Any, list[Misfit]]:
-        fields = [*self.files[0]]
-        stacked = {}
-        for field in fields:
-            if field not in self.dataset._transforms:
-                paths = [files[field] for files in self.files]
-                if (rows := _read_rows(paths, allocate, joiner.dtype.of((field,)))) is not None:
-                    stacked[field] = rows
-        if joiner.skip_bad and len(stacked) < len(fields):
-            stacked = {}  # a sample may yet be left out
-        rest = [field for field in fields if field not in stacked]
-        samples = [self._sample(n, rest) for n in range(len(self.files))] if rest else [{}]
-        batch, misfits = joiner.join(samples, allocate, beside=[(field,) for field in stacked])
-        if stacked:
-            batch = {field: (stacked if field in stacked else batch)[field] for field in fields}
-        return batch, misfits
-
-    def _sample(self, position: int, fields: list[str]) -> dict[str, Any]:
-        files = self.files[position]
+    def sample(self, position: int, fields: list[str]) -> dict[str, Any]:
         try:
-            return {field: self.dataset._read(field, files[field]) for field in fields}
+            return {f: self.dataset._read(f, self.paths[f][position]) for f in fields}
         except Exception as error:
             sample = describe_sample(self.source.dataset, self.source.indices[position])
             error.add_note(f"while reading {sample}")
             raise
 
 
-def _read_rows(
-    paths: Sequence[str], allocate: Allocate, wanted: torch.dtype | None
-) -> Tensor | None:
-    """None unless the files are sound, alike, and laid out as the batch is."""
-    try:
-        with io.FileIO(paths[0]) as file:
-            start = file.read(npy.PREFIX)
-            header = npy.parse_header(start)
-            header.check_size(os.fstat(file.fileno()).st_size)
-        dtype = torch_dtype(header.dtype)
-        is_plain = header.nbytes and header.dtype.isnative and not header.fortran_order
-        if dtype is None or wanted not in (None, dtype) or not is_plain:
-            return None
-        start = start[: header.offset]
-        batch = allocate((len(paths), *header.shape), dtype)
-        for path, row in zip(paths, as_bytes(batch).reshape(len(paths), -1), strict=True):
-            with io.FileIO(path) as file:
-                if file.read(len(start)) != start or file.readinto(row) != len(row):
+def _reads_as_usual(cls: type) -> bool:
+    if not issubclass(cls, FileDataset):
+        return False
+    return cls.__getitem__ is FileDataset.__getitem__ and cls.files is FileDataset.files
+
+
+class _Model(NamedTuple):
+    """A file whose data is laid out as a row of a batch is."""
+
+    header: bytes
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class NpyBatches:
+    def __init__(self) -> None:
+        self._models: dict[str, _Model] = {}  # the next batch is mostly like the last
+
+    def join(self, unread: Unread, joiner: Joiner, allocate: Allocate) -> tuple[Any, list[Misfit]]:
+        stacked = {}
+        for field, paths in unread.paths.items():
+            if field not in unread.dataset._transforms:
+                rows = self._stack(field, paths, allocate, joiner.dtype.of((field,)))
+                if rows is not None:
+                    stacked[field] = rows
+        if joiner.skip_bad and len(stacked) < len(unread.paths):
+            stacked = {}  # a sample may yet be left out
+        rest = [field for field in unread.paths if field not in stacked]
+        if not (rest or joiner.dtype.by_name or joiner.pad.by_name):
+            return stacked, []
+        samples = [unread.sample(n, rest) for n in range(len(unread.source.indices))]
+        batch, misfits = joiner.join(samples, allocate, beside=[(field,) for field in stacked])
+        if stacked:
+            batch = {f: (stacked if f in stacked else batch)[f] for f in unread.paths}
+        return batch, misfits
+
+    def _stack(
+        self, field: str, paths: Sequence[str], allocate: Allocate, wanted: torch.dtype | None
+    ) -> Tensor | None:
+        """None unless the files are sound and alike."""
+        try:
+            model = self._models.pop(field, None) or _as_model(paths[0])
+            if model is None or wanted not in (None, model.dtype):
+                return None
+            batch = allocate((len(paths), *model.shape), model.dtype)
+            rows, header = as_bytes(batch).data, bytearray(len(model.header))
+            size = len(rows) // len(paths)
+            for n, path in enumerate(paths):
+                count = _read_into(path, header, rows[n * size : (n + 1) * size])
+                if count != len(header) + size or header != model.header:
                     return None
-    except (OSError, LoadError):  # `load` will say what is wrong
+        except (OSError, LoadError):  # `load` will say what is wrong
+            return None
+        self._models[field] = model
+        return batch
+
+
+def _as_model(path: str) -> _Model | None:
+    with io.FileIO(path) as file:
+        start = file.read(npy.PREFIX)
+        header = npy.parse_header(start)
+        header.check_size(os.fstat(file.fileno()).st_size)
+    dtype = torch_dtype(header.dtype)
+    if dtype is None or not header.nbytes or header.fortran_order or not header.dtype.isnative:
         return None
-    return batch
+    return _Model(start[: header.offset], header.shape, dtype)
+
+
+def _read_into(path: str, header: bytearray, data: memoryview) -> int:
+    if not hasattr(os, "readv"):
+        with io.FileIO(path) as file:
+            return file.readinto(header) + file.readinto(data)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.readv(descriptor, (header, data))
+    finally:
+        os.close(descriptor)

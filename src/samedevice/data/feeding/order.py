@@ -33,10 +33,11 @@ def reordering(loader: Any, sampler: Any, rebuilt: dict[str, Any]) -> dict[str, 
         return {"batch_sampler": batch_sampler, "batch_size": None, "drop_last": False}
     if isinstance(loader.dataset, IterableDataset):
         raise ValueError("an iterable dataset decides its own order, so it takes no `sampler`")
+    is_by_name = isinstance(sampler, str)
     sampler = _as_sampler(sampler, loader.dataset)
     batches = loader.batch_sampler
     if batches is None:
-        if isinstance(loader.sampler, BatchSampler) and not isinstance(sampler, BatchSampler):
+        if is_by_name and isinstance(loader.sampler, BatchSampler):  # the dataset reads batches
             return {"sampler": _around(sampler, loader.sampler, is_loaders_own=False)}
         return {"sampler": sampler}
     is_loaders_own = loader.batch_size is not None
@@ -55,7 +56,7 @@ def _as_sampler(sampler: Any, dataset: Any) -> Any:
     return sampler
 
 
-def _around(sampler: Any, batches: Any, is_loaders_own: bool) -> BatchSampler:
+def _around(sampler: Any, batches: Any, is_loaders_own: bool) -> Any:
     cls = type(batches)
     if not (cls is BatchSampler or (is_loaders_own and issubclass(cls, BatchSampler))):
         raise ValueError(f"the loader's {cls.__name__} decides the order, so `sampler` cannot")

@@ -29,10 +29,8 @@ _HEADER = _ALIGNMENT  # a slab's first byte is 1 from packing until it has been 
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-class Place(NamedTuple):
-    start: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+# A tensor's first byte in the slab, its shape and its dtype.
+Place = tuple[int, tuple[int, ...], torch.dtype]
 
 
 class Label(NamedTuple):
@@ -62,30 +60,40 @@ class Sender:
         self._receiver = receiver
         self._worker = worker
         self._slabs: list[Bytes] = []
+        self._unsent: dict[int, Tensor] = {}
 
     def send(self, make_batch: Callable[[Allocate], Any]) -> Parcel:
-        slot = next((n for n, slab in enumerate(self._slabs) if not slab[0]), len(self._slabs))
-        if slot == len(self._slabs):
-            self._slabs.append(np.zeros(1, np.uint8))  # too small for anything
+        slot = self._free_slot()
         layout = _Layout(self._slabs[slot])
         # The queue would pickle on another thread, where an error loses the batch and hangs.
         structure, tensors = _take_apart(make_batch(layout.allocate))
         places = [layout.place(tensor) for tensor in tensors]
-        slab, sent, is_shared = layout.slab, None, True
-        if layout.size > len(slab):
-            # Batches that have grown once will grow again.
-            if (larger := _new_slab(layout.size + layout.size // 4 * (len(slab) > 1))) is None:
-                slab, is_shared = np.empty(layout.size, np.uint8), False
-            else:
-                slab, sent = larger.numpy(), bytes(ForkingPickler.dumps(larger))
-                self._slabs[slot] = slab
-        for tensor, place in zip(tensors, places, strict=True):
+        # Batches that have grown once will grow again.
+        spare = layout.size // 4 if len(layout.slab) > 1 else 0
+        fits = layout.size <= len(layout.slab) or self._enlarge(slot, layout.size + spare)
+        slab = self._slabs[slot] if fits else np.zeros(layout.size, np.uint8)
+        for tensor, (start, _, _) in zip(tensors, places, strict=True):
             if tensor.nbytes and not (slab is layout.slab and layout.holds(tensor)):
-                slab[place.start : place.start + tensor.nbytes] = as_bytes(tensor)
-        if not is_shared:
+                slab[start : start + tensor.nbytes] = as_bytes(tensor)
+        if not fits:
             return Parcel(Label(self._receiver, None, slab.tobytes(), places, structure))
         slab[0] = 1
-        return Parcel(Label(self._receiver, (self._worker, slot), sent, places, structure))
+        unsent = self._unsent.pop(slot, None)
+        new_slab = None if unsent is None else bytes(ForkingPickler.dumps(unsent))
+        return Parcel(Label(self._receiver, (self._worker, slot), new_slab, places, structure))
+
+    def _free_slot(self) -> int:
+        slot = next((n for n, slab in enumerate(self._slabs) if not slab[0]), len(self._slabs))
+        if slot == len(self._slabs):
+            self._slabs.append(np.zeros(1, np.uint8))  # too small for anything
+            if slot:
+                self._enlarge(slot, len(self._slabs[slot - 1]))
+        return slot
+
+    def _enlarge(self, slot: int, size: int) -> bool:
+        if (slab := _new_slab(size)) is not None:
+            self._slabs[slot], self._unsent[slot] = slab.numpy(), slab
+        return slab is not None
 
 
 class Receiver:
@@ -114,10 +122,10 @@ class Receiver:
         return _Unpickler(label.structure, tensors).load()
 
     def _copy_out(self, slab: Bytes, places: list[Place]) -> list[Tensor]:
-        tensors = [self._allocate(place.shape, place.dtype) for place in places]
-        for tensor, place in zip(tensors, places, strict=True):
+        tensors = [self._allocate(shape, dtype) for _, shape, dtype in places]
+        for tensor, (start, _, _) in zip(tensors, places, strict=True):
             if tensor.nbytes:
-                as_bytes(tensor)[:] = slab[place.start : place.start + tensor.nbytes]
+                as_bytes(tensor)[:] = slab[start : start + tensor.nbytes]
         return tensors
 
 
@@ -141,7 +149,7 @@ class _Layout:
         if not size or self.size + size > len(self.slab):
             return memory.private(shape, dtype)
         start = self._reserve(size)
-        tensor = torch.from_numpy(self.slab[start : start + size]).view(dtype).view(shape)
+        tensor, _ = memory.on_bytes(self.slab[start:], shape, dtype)
         self._inside[id(tensor)] = tensor, start
         return tensor
 
@@ -150,7 +158,7 @@ class _Layout:
 
     def place(self, tensor: Tensor) -> Place:
         start = self._inside[id(tensor)][1] if self.holds(tensor) else self._reserve(tensor.nbytes)
-        return Place(start, tuple(tensor.shape), tensor.dtype)
+        return start, tuple(tensor.shape), tensor.dtype
 
     def _reserve(self, size: int) -> int:
         start = self.size
@@ -163,7 +171,7 @@ def _new_slab(size: int) -> Tensor | None:
     if _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free < 2 * size:
         return None
     try:
-        return memory.shared((size,), torch.uint8)
+        return memory.shared((size,), torch.uint8)  # the system fills it with zeros
     except RuntimeError:
         return None
 
