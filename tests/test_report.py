@@ -87,6 +87,14 @@ def test_code_without_a_source_is_still_reported():
     assert text.endswith("(at <string>:2:1; origin <string>:2:24)\n")
 
 
+def test_the_same_code_in_two_files_is_two_findings():
+    source = "import torch\ntorch.ones(2).cuda() + torch.ones(2)"
+    with samedevice.check() as report:
+        for name in ("<a>", "<b>"):
+            exec(compile(source, name, "exec"), {})
+    assert [finding.origin.path for finding in report.findings] == ["<a>", "<b>"]
+
+
 def test_the_ledger_keeps_one_finding_per_rule_and_origin():
     announced = []
     ledger = Ledger(announced.append)

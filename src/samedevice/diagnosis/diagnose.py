@@ -20,7 +20,7 @@ from samedevice.findings.location import Location
 from samedevice.findings.records import Finding, Help, Label
 from samedevice.watch.history import history_of
 from samedevice.watch.registry import Registry
-from samedevice.watch.stack import capture, locations
+from samedevice.watch.stack import capture, key_of, locations
 
 _HOST_SIDE_RULES = (Rule.INPUT_NOT_MOVED, Rule.TENSOR_WITHOUT_DEVICE, Rule.GPU_TENSOR_ON_HOST)
 _ADOPTED = (Rule.UNREGISTERED_MODULE, Rule.UNREGISTERED_PARAMETER, Rule.UNREGISTERED_TENSOR)
@@ -40,7 +40,7 @@ class Diagnoser:
         """One for each cause of the fault. Ask before the repair, which may move the culprits."""
         if fault.symptom not in CAUSES:
             return []
-        stack = capture()
+        stack = key_of(capture())
         words = tuple(value for value in fault.call.args if isinstance(value, str))
         found: dict[Hashable, Finding] = {}
         culprits: Sequence[Tensor | None] = fault.culprits
@@ -135,4 +135,4 @@ def _ancestry(culprit: Tensor | None) -> Hashable:
         return None
     placed = history.placed
     moves = tuple(event.moved and event.moved.stack[:1] for event in (placed, placed.root))
-    return placed.stack, placed.root.stack, history.typed.stack, moves
+    return placed.stack, key_of(placed.root.stack), key_of(history.typed.stack), moves

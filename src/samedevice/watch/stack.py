@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -83,6 +83,11 @@ def function_of(frame: Frame) -> str:
 
 def in_forward(stack: Stack) -> bool:
     return any(function_of(frame).endswith(".forward") for frame in stack)
+
+
+def key_of(stack: Stack) -> Hashable:
+    """Code objects compare equal even if they come from different files."""
+    return stack, *(frame[0].co_filename for frame in stack if not isinstance(frame, Location))
 
 
 def locate(frame: Frame) -> Location:
