@@ -105,7 +105,7 @@ def at(path, line):
 
 def test_a_fault_in_an_installed_package_is_shown_at_the_users_line(tmp_path):
     theirs, ours = at(tmp_path / ".venv/site-packages/lib.py", 7), at(tmp_path / "train.py", 3)
-    helps = (Help("edit", Edit(theirs, "y")),)
+    helps = (Help("edit", (Edit(theirs, "y"),)),)
     report = Report([Finding(Rule.CPU_TENSOR_IN_FORWARD, "m", theirs, ours, theirs, helps=helps)])
     [result] = sarif_run(report, tmp_path)["results"]
     assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "train.py"
@@ -165,7 +165,7 @@ def test_users_text_gives_no_command(render, tmp_path):
     place = at(path, 1)
     finding = Finding(Rule.CPU_TENSOR_IN_FORWARD, text, place, place, place, cause=text, error=text)
     finding.site_labels, finding.notes = (Label(place, text), Label(at(path, 2), text)), (text,)
-    finding.helps = (Help(text, Edit(place, text)),)
+    finding.helps = (Help(text, (Edit(place, text),)),)
     shown = render(Report([finding], True, unchecked=[text], redirected=[text]), tmp_path)
     assert "x[i]" in shown
     assert not any(bad in shown for bad in ("\x1b", "\u202e", "\r", "\x85", "##[", "##vso["))
