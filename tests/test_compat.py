@@ -16,7 +16,8 @@ from samedevice.watch.stack import live_frames
 
 @pytest.mark.parametrize("name", [name for name in vars(seams) if name.isupper()])
 def test_every_seam_exists(name):
-    if name in ("BROADCAST", "SCATTER", "GATHER") and not torch.backends.cuda.is_built():
+    is_copy = name.startswith(("BROADCAST", "SCATTER", "GATHER")) and name != "SCATTER_STREAM"
+    if is_copy and not torch.backends.cuda.is_built():
         pytest.skip("needs a CUDA build")
     value = getattr(seams, name)
     found = [value] if isinstance(value, Seam) else value

@@ -49,4 +49,6 @@ def test_a_native_operator_refuses_data_on_the_host(real):
     with samedevice.check(real=real) as report:
         boxes = torch.zeros(1, 5)
         assert ops.roi_align(torch.rand(1, 1, 8, 8).cuda(), boxes, 2).is_cuda
-    assert [(f.rule, f.origin.path) for f in report.findings] == [("tensor-without-device", __file__)]
+    assert [(f.rule, f.origin.path) for f in report.findings] == [
+        ("tensor-without-device", __file__)
+    ]

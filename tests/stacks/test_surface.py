@@ -80,3 +80,28 @@ def test_the_report_has_the_peak_whatever_the_program_resets():
         torch.cuda.reset_peak_memory_stats()
         torch.zeros(10, device="cuda:2")
     assert report.peak_memory == {"cuda:0": 400, "cuda:2": 40}
+
+
+def test_profilers_record_the_cpu_and_print_no_warning(gpus, capfd):
+    with torch.autograd.profiler.emit_nvtx(), torch.cuda.profiler.profile():
+        x = torch.ones(2).cuda()
+    with torch.autograd.profiler.profile(use_device="cuda") as profile:
+        x.sin()
+    assert "aten::sin" in {event.key for event in profile.key_averages()}
+    assert "CUDA" not in capfd.readouterr().err
+
+
+def test_comm_copies_between_gpus(gpus):
+    from torch.cuda import comm
+
+    def blanks(size):
+        return [torch.zeros(size, device=index) for index in (0, 1)]
+
+    x = torch.arange(4.0).cuda()
+    for copies in (comm.broadcast(x, [0, 1]), comm.broadcast(x, out=blanks(4))):
+        assert [(copy.device.index, copy.tolist()) for copy in copies] == [
+            (index, [0, 1, 2, 3]) for index in (0, 1)
+        ]
+    halves = comm.scatter(x, out=blanks(2))
+    assert comm.reduce_add(halves).tolist() == [2, 4]
+    assert comm.gather(halves, out=torch.zeros(4)).tolist() == [0, 1, 2, 3]

@@ -25,13 +25,20 @@ GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")
 ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")
 
+RECORD_MEMORY_HISTORY = Seam(torch.cuda.memory, "_record_memory_history")
+MEMORY_SNAPSHOT = Seam(torch.cuda.memory, "_snapshot")
+CLEAR_FFT_PLANS = Seam(torch, "_cufft_clear_plan_cache")
 CUDA_INIT = Seam(torch.cuda, "_lazy_init")
 CUDA_EXCHANGE_DEVICE = [
     Seam(torch.cuda, "_exchange_device"),
     Seam(torch.cuda, "_maybe_exchange_device"),
 ]
 
-# Only a CUDA build has these three.
+# Only a CUDA build has these.
+BROADCAST_ONE = Seam(torch._C, "_broadcast")
+BROADCAST_INTO = Seam(torch._C, "_broadcast_out")
+SCATTER_INTO = Seam(torch._C, "_scatter_out")
+GATHER_INTO = Seam(torch._C, "_gather_out")
 BROADCAST = Seam(torch._C, "_broadcast_coalesced")
 SCATTER = Seam(torch._C, "_scatter")
 GATHER = Seam(torch._C, "_gather")

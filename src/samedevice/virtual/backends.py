@@ -16,6 +16,8 @@ from samedevice.virtual.tags import tag
 from samedevice.watch.constructors import legacy_name
 from samedevice.watch.history import history_of
 
+_DEVICE_OPTIONS = ("use_cuda", "use_device", "use_cpu")
+
 
 def simulate_backends(machine: Machine) -> None:
     patches = machine.watch.patches
@@ -27,6 +29,8 @@ def simulate_backends(machine: Machine) -> None:
     patches.replace(*seams.FOREACH_DEVICES, list)
     patches.wrap(*seams.GROUP_TENSORS, _group_tensors)
     patches.wrap(torch.profiler.profile, "__init__", _profile_the_cpu)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _record_the_cpu)
+    patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", _emit_nothing)
     machine.watch.interceptors[Tensor.__dlpack__] = _export
     for owner in (torch, torch.utils.dlpack):
         patches.wrap(owner, "to_dlpack", _export)
@@ -52,6 +56,15 @@ def _group_tensors(original: Any, lists: list[list[Any]], with_indices: bool) ->
 
 def _profile_the_cpu(original: Any, profile: Any, /, **options: Any) -> None:
     original(profile, **{**options, "activities": [torch.profiler.ProfilerActivity.CPU]})
+
+
+def _record_the_cpu(original: Any, profile: Any, /, *args: Any, **options: Any) -> None:
+    others = {name: value for name, value in options.items() if name not in _DEVICE_OPTIONS}
+    original(profile, *args, **others)
+
+
+def _emit_nothing(original: Any, emitter: Any, /, *args: Any, **options: Any) -> None:
+    original(emitter, enabled=False)
 
 
 def _export(proceed: Any, tensor: Tensor, /, **options: Any) -> Any:

@@ -143,6 +143,9 @@ def simulate_facade(machine: Machine) -> None:
         patches.replace(torch.cuda.nvtx, name, _nothing)
     for name in ("start", "stop"):
         patches.replace(torch.cuda.profiler, name, _nothing)
+    for seam in (seams.RECORD_MEMORY_HISTORY, seams.CLEAR_FFT_PLANS):
+        patches.replace(*seam, _nothing)
+    patches.replace(*seams.MEMORY_SNAPSHOT, _refusal("A snapshot of the caching allocator"))
     if not torch.backends.cuda.is_built():  # torch asks whenever a collective fails
         patches.replace(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
     for name in filter(vars(torch.cuda).__contains__, _NOT_SIMULATED.split()):

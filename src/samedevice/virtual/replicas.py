@@ -1,4 +1,4 @@
-"""The three C++ functions with which `nn.DataParallel` moves tensors between GPUs."""
+"""The C++ functions with which `nn.DataParallel` and `torch.cuda.comm` move tensors between GPUs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,10 @@ def simulate_replicas(machine: Machine) -> None:
     patches.replace(*seams.BROADCAST, _broadcast)
     patches.replace(*seams.SCATTER, _scatter)
     patches.replace(*seams.GATHER, _gather)
+    patches.replace(*seams.BROADCAST_ONE, lambda x, devices: [x.to(_device(d)) for d in devices])
+    patches.replace(*seams.BROADCAST_INTO, lambda x, outs: [out.copy_(x) for out in outs])
+    patches.replace(*seams.SCATTER_INTO, _scatter_into)
+    patches.replace(*seams.GATHER_INTO, lambda xs, out, dim: out.copy_(_gather(xs, dim, None)))
     patches.replace(*seams.SCATTER_STREAM, lambda device: torch.cuda.current_stream(device))
 
 
@@ -32,6 +36,11 @@ def _scatter(
 ) -> list[Tensor]:
     chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
     return [chunk.to(_device(index)) for chunk, index in zip(chunks, devices, strict=False)]
+
+
+def _scatter_into(tensor: Tensor, outs: Sequence[Tensor], dim: int, _: Any) -> list[Tensor]:
+    chunks = tensor.split([out.size(dim) for out in outs], dim)
+    return [out.copy_(chunk) for out, chunk in zip(outs, chunks, strict=True)]
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
