@@ -44,8 +44,9 @@ def write_pairs(folder, pairs, side):
     return set(map(str, odd))
 
 
-def measure(folder, headers_only):
+def measure(folder, headers_only, start_method):
     """For a fresh process: the files named, seconds, and the peak memory of it and of a worker."""
+    multiprocessing.set_start_method(start_method, force=True)
     start = time.perf_counter()
     report = audit(folder, headers_only=headers_only)
     seconds = time.perf_counter() - start
@@ -56,18 +57,15 @@ def measure(folder, headers_only):
 
 
 def scaling(pairs):
-    print(
-        f"{'small files':<14}{'mode':<9}{'named':>8}{'time':>10}{'a file':>10}{'peak, main':>12}{'worker':>9}"
-    )
+    print("small files   mode        named      time    a file  peak, main   worker")
     spawn = multiprocessing.get_context("spawn")
     start_method = multiprocessing.get_start_method()
     for count in (pairs, 10 * pairs):
         with tempfile.TemporaryDirectory() as folder:
             planted = write_pairs(Path(folder), count, side=8)
             for mode in ("headers", "values"):
-                reset = (multiprocessing.set_start_method, (start_method, True))
-                with ProcessPoolExecutor(1, spawn, *reset) as process:
-                    job = process.submit(measure, folder, mode == "headers")
+                with ProcessPoolExecutor(1, spawn) as process:
+                    job = process.submit(measure, folder, mode == "headers", start_method)
                     named, seconds, main, worker = job.result()
                 assert named == planted, named ^ planted
                 print(
@@ -82,9 +80,8 @@ def against_numpy(pairs):
         paths = [str(path) for path in Path(folder).rglob("*.npy")]
         ways = {
             "np.load of each file": lambda: [np.load(path).dtype for path in paths],
-            "headers, one process": lambda: audit(folder, headers_only=True, workers=0),
-            "headers, all cores": lambda: audit(folder, headers_only=True),
-            "values, all cores": lambda: audit(folder),
+            "audit, headers only": lambda: audit(folder, headers_only=True),
+            "audit": lambda: audit(folder),
         }
         best = dict.fromkeys(ways, float("inf"))
         for _ in range(ROUNDS):  # they take turns, so that a busy machine slows all alike

@@ -64,7 +64,7 @@ def test_the_odd_files_among_scans_are_named(headers_only):
     ]
     with pytest.raises(ValueError, match="several kinds"):
         _ = report.collate
-    assert audit("scans", headers_only=headers_only, workers=0).to_json() == report.to_json()
+    assert audit("scans", headers_only=headers_only, workers=2).to_json() == report.to_json()
 
 
 def word(number):

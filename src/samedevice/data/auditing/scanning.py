@@ -21,7 +21,9 @@ from samedevice.data.auditing.tally import Tallies
 Advance = Callable[[int], None]
 StartWorker = Callable[[int], None] | None
 
-_SAMPLES_PER_WORKER = 16  # fewer do not pay for starting it
+_SAMPLES_PER_WORKER = 4
+# A job that is done in this time does not pay for starting workers.
+_SECONDS_TO_FORK, _SECONDS_TO_SPAWN = 0.25, 3.0
 _CHUNKS_PER_WORKER = 32
 _LARGEST_CHUNK = 512
 _REDRAW_SECONDS = 0.1
@@ -40,26 +42,39 @@ def scan(
     start_worker: StartWorker,
 ) -> Iterator[Tallies]:
     """The tallies of `items`, of which there are about `count`, in their order."""
-    workers = _worker_count(count, source.runs_user_code) if workers is None else workers
+    patience = 0.0
+    if workers is None:
+        workers, patience = _plan(count, source.runs_user_code)
     size = max(1, min(count // (_CHUNKS_PER_WORKER * max(workers, 1)), _LARGEST_CHUNK))
     items = iter(items)
     chunks = iter(lambda: list(itertools.islice(items, size)), [])
-    results = _from_workers(source, chunks, workers, start_worker) if workers else chunks
-    for result in results:
+
+    def results() -> Iterator[Tallies | list[Any]]:
+        deadline = time.monotonic() + patience
+        for chunk in chunks:
+            if workers and time.monotonic() >= deadline:
+                rest = itertools.chain([chunk], chunks)
+                yield from _from_workers(source, rest, workers, start_worker)
+            else:
+                yield chunk
+
+    for result in results():
         tallies = source.tally(result) if isinstance(result, list) else result
         advance(sum(tally.count for tally in tallies.values()))
         yield tallies
 
 
-def _worker_count(samples: int, runs_user_code: bool) -> int:
+def _plan(samples: int, runs_user_code: bool) -> tuple[int, float]:
+    """How many workers to start, and after how many seconds of reading without them."""
     if multiprocessing.current_process().daemon:  # which may have no children
-        return 0
+        return 0, 0
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     count = min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), samples // _SAMPLES_PER_WORKER)
     method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    # Where it is cheap, one worker is better than none: the caller's dataset stays untouched.
-    return count if count > 1 else int(runs_user_code and method == "fork")
+    if runs_user_code and method == "fork":  # the caller's dataset then stays untouched
+        return max(count, 1), 0
+    return count if count > 1 else 0, _SECONDS_TO_FORK if method == "fork" else _SECONDS_TO_SPAWN
 
 
 class _Chunks(Dataset[Any]):

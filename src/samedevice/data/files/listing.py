@@ -13,11 +13,12 @@ _CLUTTER = frozenset(
     ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir")
 )
 # What lies beside data. Any other file is kept, so that a damaged one is named and not dropped.
-_DOCUMENT = re.compile(
-    r"^(readme|licen[cs]e|notice|makefile|_success|\w+sums)$|~$|[:.]zone\.identifier$"
-    r"|\.(txt|md|rst|pdf|html|xml|jsonl?|[ct]sv|xlsx?|docx?|ya?ml|toml|ini|cfg|log|lock|md5|sha256"
-    r"|dvc|py|ipynb|sh|bat|png|jpe?g|gif|svg)$",
-    re.IGNORECASE,
+_DOCUMENT_NAME = re.compile(r"readme|licen[cs]e|notice|makefile|_success|\w+sums")
+_DOCUMENT_ENDINGS = (
+    *(".txt", ".md", ".rst", ".pdf", ".html", ".xml", ".json", ".jsonl", ".csv", ".tsv", ".xls"),
+    *(".xlsx", ".doc", ".docx", ".yml", ".yaml", ".toml", ".ini", ".cfg", ".log", ".lock", ".md5"),
+    *(".sha256", ".dvc", ".py", ".ipynb", ".sh", ".bat", ".png", ".jpg", ".jpeg", ".gif", ".svg"),
+    *("~", ":zone.identifier", ".zone.identifier"),
 )
 
 
@@ -85,8 +86,14 @@ def _files(folder: Path, pattern: str) -> Iterator[str]:
             name = entry.name
             if not matches(name) or _is_hidden(name, pattern) or entry.is_dir():
                 continue
-            if not (any_suffix and _DOCUMENT.search(name)):
+            if not (any_suffix and _is_document(name.lower())):
                 yield start + name
+
+
+def _is_document(name: str) -> bool:
+    return name.endswith(_DOCUMENT_ENDINGS) or (
+        "." not in name and bool(_DOCUMENT_NAME.fullmatch(name))
+    )
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
