@@ -50,6 +50,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def fix(options: argparse.Namespace) -> int:
     if next((word for word in options.program if word != "--"), "") == "-":
         raise UsageError("`fix` edits files, so it cannot take a program from standard input")
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise UsageError("`fix` cannot repeat a run of several ranks; start it with one")
     program = Program.parse(options.program, options.is_module)
     configuration(program, options)  # refuses a bad one before anything runs
     unpatched = Patch()
@@ -58,7 +60,7 @@ def fix(options: argparse.Namespace) -> int:
         unpatched.originals[script] = Path(script).read_bytes()
 
     with closing(Terminal(options.color)) as terminal:
-        warning = "will run several times, for real; what it writes, but for saved weights, stays"
+        warning = "will run several times; saved weights are spared, but its other writes happen"
         terminal.show([remark("note", f"{program.name} {warning}")])
         numbers = itertools.count(1)
 
@@ -87,7 +89,7 @@ def fix(options: argparse.Namespace) -> int:
         if own_diff and their_diff:  # one diff cannot apply in two folders
             terminal.show([remark("note", "the diff for installed packages follows")])
             terminal.show(_coloured(their_diff))
-        terminal.show(report.summary(program.name, folder, search.runs))
+        terminal.show(report.summary(program.name, folder, search))
     return _status(state, is_incomplete=options.write and bool(theirs))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from samedevice.findings.location import installed_path
 from samedevice.findings.records import Finding
 from samedevice.fixes.patch import Patch
-from samedevice.fixes.search import MOST_RUNS, Problem, State, Step, remedies
+from samedevice.fixes.search import Problem, Search, State, Step, remedies
 from samedevice.report.excerpt import Line, Piece, printable
 from samedevice.report.text import TextReport
 
@@ -56,20 +56,24 @@ class FixReport:
         held_back = [advice for advice in offered if advice.unsafe and not self._options.unsafe]
         if held_back:
             yield remark("  needs --unsafe", held_back[0].text)
+        elif problem.objections:
+            yield remark("  fix by hand", f"see `samedevice explain {finding.rule}`")
         elif finding.helps:
             yield remark("  fix by hand", finding.helps[-1].text)
         if self._options.verbose and finding.error:
             yield remark("  note", f"PyTorch raised {' '.join(finding.error.split())}")
 
-    def summary(self, program: str, folder: Path, runs: int) -> Iterator[Line]:
+    def summary(self, program: str, folder: Path, search: Search) -> Iterator[Line]:
         state, run = self._state, self._state.run
         if run.crash:
             last_words = run.error_output.strip().splitlines()[-_LINES_OF_A_CRASH:]
             yield from ([Piece("  | ", "blue"), Piece(printable(line))] for line in last_words)
-        if runs >= MOST_RUNS and state.open:
-            yield remark("note", f"gave up after {runs} runs; apply the patch, and try again")
+        if search.gave_up:
+            yield remark("gave up", search.gave_up)
         if state.steps:
-            yield [Piece(f"{len(state.steps):,} fixed in {runs} runs; with the patch:", "bold")]
+            yield [
+                Piece(f"{len(state.steps):,} fixed in {search.runs} runs; with the patch:", "bold")
+            ]
         if run.report.virtual_gpus or run.report.failures:  # else it died, and left no report
             yield from self._text.summary(replace(run.report, peak_memory={}), program)
         yield from self._whereabouts(folder)

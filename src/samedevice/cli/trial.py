@@ -94,17 +94,20 @@ class Trial:
 
     def _check(self, folder: Path) -> None:
         from samedevice.runtime.children import here_and_in_children
+        from samedevice.runtime.layer_outputs import noting_layer_outputs
 
         program = self._program()
         timeout, start = configuration(program, self.options).timeout, time.monotonic()
 
         def deliver(report: Report) -> int:
             is_late = timeout is not None and time.monotonic() - start >= timeout
-            _deliver(folder, Run(report, timed_out=is_late and not report.finished))
+            timed_out = is_late and not report.finished
+            _deliver(folder, Run(report, timed_out=timed_out, layers=tuple(layers)))
             return 0
 
         _seed()
-        with here_and_in_children(functools.partial(overlaid, dict(self.files))):
+        overlay = functools.partial(overlaid, dict(self.files))
+        with here_and_in_children(overlay), noting_layer_outputs() as layers:
             deliver(checked_run(program, self.options, stuck=deliver))
 
     def _program(self) -> Program:

@@ -18,7 +18,7 @@ from samedevice.fixes import classes
 from samedevice.fixes.edits import Edits
 from samedevice.fixes.source import find_node
 from samedevice.objects.hidden import Hidden
-from samedevice.objects.walk import Node, is_a
+from samedevice.objects.walk import Node, is_a, walk
 from samedevice.watch.history import history_of
 from samedevice.watch.registry import Registry
 from samedevice.watch.stack import is_program
@@ -111,7 +111,7 @@ def _origin(hidden: Hidden, holder: object, attribute: Node, registry: Registry)
     return line or (own_line(made) if made else None)
 
 
-def _subclass_help(holder: object, what: str, edits: Edits, unsafe: bool = False) -> Help:
+def _subclass_help(holder: object, what: str, edits: Edits, unsafe: bool) -> Help:
     return Help(f"make `{type(holder).__name__}` an `nn.Module`, and {what} in it", edits, unsafe)
 
 
@@ -125,9 +125,9 @@ def _buffer_help(origin: Location | None, holder: object, container: object) -> 
     buffer = classes.register_buffer(*found) if found else ()
     if not is_a(holder, nn.Module):
         derived = _as_a_module(origin) if buffer else ()
-        return _subclass_help(
-            holder, "register the tensor as a buffer", derived and derived + buffer
-        )
+        has_weights = any(is_a(node.value, (nn.Module, nn.Parameter)) for node in walk(holder))
+        what = "register the tensor as a buffer"
+        return _subclass_help(holder, what, derived and derived + buffer, unsafe=has_weights)
     if container is None:
         return Help("register it as a buffer in `__init__`", buffer)
     if is_a(container, _CONTAINERS):

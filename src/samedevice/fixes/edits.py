@@ -36,7 +36,7 @@ def rewrite(source: Source, node: ast.expr | ast.stmt, text: str) -> Edits:
 def append_call(source: Source, node: ast.AST, call: str) -> Edits:
     """`x` to `x.cpu()`, and `x + y` to `(x + y).cpu()`."""
     is_target = isinstance(getattr(node, "ctx", None), ast.Store)
-    if not isinstance(node, ast.expr) or isinstance(node, ast.Starred) or is_target:
+    if not isinstance(node, ast.expr) or isinstance(node, ast.Starred | ast.Constant) or is_target:
         return ()
     return rewrite(source, node, f"{operand(source, node)}.{call}")
 
@@ -83,9 +83,8 @@ def set_keyword(source: Source, call: ast.AST, name: str, value: str) -> Edits:
     if (last.end_line, last.end_column) == (span.end_line, span.end_column):
         return ()  # a generator expression that shares the call's brackets
     tail = source.text_at(through(end_of(last), closing))
-    code, _, rest = tail.partition("\n")
     margin = source.lines[last.line - 1][: last.column - 1]
-    if rest and code.startswith(",") and not margin.strip():  # one argument to a line
+    if "\n" in tail and tail.startswith(",") and not margin.strip():  # one argument to a line
         line = replace(closing, column=1, end_column=1)
         return (Edit(line, f"{margin}{text},\n"),)
     if ")" not in "".join(part.partition("#")[0] for part in tail.split("\n")):
@@ -191,9 +190,15 @@ def _without_a_trace(source: Source, move: ast.Call) -> Edits:
         ):
             return rewrite(source, choice, source.text(other if one is move else one))
         case ast.Assign(targets=[target]) as statement if ast.unparse(target) == tensor:
-            is_alone = len(source.block(statement)) == 1 or source.indent(statement) is None
-            return () if is_alone else (Edit(source.whole_lines(statement)[0], ""),)
+            return _without(source, statement)
+        case ast.Expr() as statement:
+            return _without(source, statement)
     return replace_call(source, move, None)
+
+
+def _without(source: Source, statement: ast.stmt) -> Edits:
+    is_needed = len(source.block(statement)) == 1 or source.indent(statement) is None
+    return () if is_needed else (Edit(source.whole_lines(statement)[0], ""),)
 
 
 def modern_cast(source: Source, call: ast.Call) -> Edits:

@@ -30,10 +30,31 @@ def spot_for_moves(source: Source, use: ast.AST, names: Sequence[str]) -> Spot |
             return None
         if isinstance(loop, ast.For) and statement in loop.body:
             lines = loop.body[: loop.body.index(statement) + 1]
+            if _is_written(loop, names):
+                return None
             if names and (found := _after_unpacking(loop, lines, set(names))):
                 return _spot(source, *found, set(names))
         statement = loop
     return None
+
+
+def _is_written(loop: ast.For, names: Sequence[str]) -> bool:
+    """In place, which after a move would change only the copy."""
+    for node in ast.walk(loop):
+        match node:
+            case (
+                ast.AugAssign(target=tensor)
+                | ast.Subscript(value=tensor, ctx=ast.Store())
+                | ast.Attribute(value=tensor, ctx=ast.Store())
+            ):
+                pass
+            case ast.Attribute(value=tensor, attr=method) if method.endswith("_"):
+                pass
+            case _:
+                continue
+        if root_name(tensor) in names:
+            return True
+    return False
 
 
 def _after_unpacking(
@@ -44,7 +65,7 @@ def _after_unpacking(
     for index, line in enumerate(lines[:-1]):
         if isinstance(line, ast.Assign):
             parts = line.value.elts if isinstance(line.value, ast.Tuple) else [line.value]
-            if all(root_name(part) in batch for part in parts):
+            if all(root_name(part) in batch or isinstance(part, ast.Subscript) for part in parts):
                 batch.update(bound := bound_by(line.targets[0]))
                 start = index + 1 if names.intersection(bound) else start
     return (lines[start:], batch) if names <= batch else None

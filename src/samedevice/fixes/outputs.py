@@ -1,6 +1,8 @@
-"""Compares the numbers that two runs print."""
+"""Compares the numbers that two runs print, and those that their layers return."""
 
+import math
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -20,6 +22,31 @@ _LONGEST_QUOTE = 70
 class Printed(NamedTuple):
     value: Decimal
     line: str
+
+
+class LayerOutput(NamedTuple):
+    layer: str
+    size: float
+    """The mean absolute value."""
+    precision: float
+
+    def agrees_with(self, other: "LayerOutput") -> bool:
+        tolerance = max(float(_TOLERANCE), 8 * self.precision)
+        is_close = math.isclose(self.size, other.size, rel_tol=tolerance, abs_tol=1e-7)
+        return is_close or (math.isnan(self.size) and math.isnan(other.size))
+
+
+def layer_difference(
+    old: Sequence[LayerOutput], new: Sequence[LayerOutput], again: Sequence[LayerOutput]
+) -> str | None:
+    """The first layer whose output differs, before any that differs in a repeat of the old run."""
+    for first, patched, second in zip(old, new, again, strict=False):
+        if not first.layer == patched.layer == second.layer or not first.agrees_with(second):
+            break
+        if not first.agrees_with(patched):
+            sizes = f"from {first.size:.4g} to {patched.size:.4g}"
+            return f"the mean size of a {first.layer}'s output goes {sizes}"
+    return None
 
 
 def numbers_in(output: str) -> list[Printed]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.records import Finding, Report
-from samedevice.fixes.outputs import difference
+from samedevice.fixes.outputs import LayerOutput, difference, layer_difference
 
 # Mending these is meant to change what a program prints, if only its count of parameters.
 _RETRAINED = (
@@ -22,6 +22,7 @@ class Run:
     """What the program wrote to standard output."""
     error_output: str = ""
     timed_out: bool = False
+    layers: tuple[LayerOutput, ...] = ()
 
     @property
     def crash(self) -> str | None:
@@ -58,4 +59,7 @@ def changed_values(before: Run, after: Run, again: Run | None = None) -> str | N
     whole = before.report.finished and after.report.finished
     repeat = again.output if again else None
     change = difference(before.output, after.output, whole=whole, again=repeat)
-    return change and f"it changes what the program prints: {change}"
+    if change:
+        return f"it changes what the program prints: {change}"
+    change = layer_difference(before.layers, after.layers, (again or before).layers)
+    return change and f"it changes what the program computes: {change}"

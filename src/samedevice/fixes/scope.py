@@ -54,6 +54,10 @@ class Scope:
         ]
         return list({ast.unparse(reference): reference for reference in found}.values())
 
+    def reads(self, reference: str | None) -> bool:
+        """Whether the function, or else the file, reads it anywhere."""
+        return reference in map(ast.unparse, _read(self.function or self._source.tree))
+
     def is_moved_later(self, reference: str) -> bool:
         """Whether its device at the end of the function says nothing of its device here."""
         line = self._source.statement(self._node).lineno

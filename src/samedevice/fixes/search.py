@@ -15,7 +15,7 @@ from samedevice.fixes import proof
 from samedevice.fixes.patch import EditError, Patch
 from samedevice.fixes.proof import Run
 
-MOST_RUNS = 50
+_MOST_RUNS = 50
 _LONGEST_CHAIN = 8  # of findings that each appear only once the last is mended
 
 Runner = Callable[[Mapping[str, bytes], str], Run]
@@ -54,7 +54,10 @@ def remedies(finding: Finding, unsafe: bool) -> list[Help]:
 class Search:
     def __init__(self, runner: Runner, unsafe: bool) -> None:
         self._runner, self._unsafe = runner, unsafe
+        self._is_known_to_repeat = False
         self.runs = 0
+        self.gave_up: str | None = None
+        """Why the search ended before it had tried every edit."""
 
     def mend(self, patch: Patch) -> State:
         run = self._run(patch, "the program as it is")
@@ -69,10 +72,17 @@ class Search:
 
     def _settle(self, state: State, left_alone: set[Problem], depth: int) -> State:
         width = None
-        while self.runs < MOST_RUNS and (batch := self._next_batch(state, left_alone)[:width]):
+        while not self.gave_up and (batch := self._next_batch(state, left_alone)[:width]):
+            if self.runs >= _MOST_RUNS:
+                self.gave_up = (
+                    f"{self.runs} runs are the limit; apply the patch, and run `fix` again"
+                )
+                break
             outcome = self._attempt(state, batch, depth)
             if isinstance(outcome, State):
                 state = outcome
+            elif self.gave_up:
+                break
             elif len(batch) > 1:
                 width = len(batch) // 2
             else:
@@ -114,6 +124,7 @@ class Search:
         if any(_place(step.finding, patch.follow, site=True) in remaining for step in batch):
             return "the fault remains"
         if objection := proof.breakage(state.run, run):
+            self._require_repeatable(state)
             return objection
 
         targets = {step.problem for step in batch}
@@ -124,6 +135,14 @@ class Search:
         if state.run.report.finished and depth < _LONGEST_CHAIN:
             after = self._settle(after, set(state.open), depth + 1)
         return self._objection(state, after) or after
+
+    def _require_repeatable(self, state: State) -> None:
+        """A program that trips over its own earlier output fails with any edit."""
+        if not self._is_known_to_repeat:
+            again = self._run(state.patch, "without those edits, to see whether they are to blame")
+            self._is_known_to_repeat = not proof.breakage(state.run, again)
+            if not self._is_known_to_repeat:
+                self.gave_up = f"the program cannot run twice, even without an edit: {again.crash}"
 
     def _objection(self, before: State, after: State) -> str | None:
         new = [finding for problem, finding in after.open.items() if problem not in before.open]

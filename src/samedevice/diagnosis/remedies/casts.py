@@ -31,7 +31,7 @@ _PRODUCTS = frozenset({"matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot"
 
 
 def cast(case: Case) -> Offers:
-    """Where the dtype came in, or else where it is refused."""
+    """Where the dtype came in, or where it is refused."""
     wanted, event = case.fault.dtype, case.event(dtype=True)
     if wanted not in _METHODS or event is None or event.by_module:
         return ()
@@ -47,7 +47,10 @@ def cast(case: Case) -> Offers:
     if found and (change := _at_origin(*found, case.tensor.dtype, wanted)):
         is_the_maker = called_name(found[1]) == event.operation or isinstance(found[1], ast.BinOp)
         offers = offer(f"cast it to {name} here", change, is_a_guess=not is_the_maker)
-    return offers + offer(f"cast it to {name} where it is used", _at_use(case, call))
+    at_use = offer(f"cast it to {name} where it is used", _at_use(case, call))
+    # Other lines may count on an integer, or on more digits than a half-precision float has.
+    is_alike = case.tensor.is_floating_point() == wanted.is_floating_point and wanted.itemsize >= 4
+    return offers + at_use if is_alike else at_use + offers
 
 
 def _holds_classes(case: Case) -> bool:

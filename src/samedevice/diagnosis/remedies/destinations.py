@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from samedevice.diagnosis.scene import UNRESOLVED, Scene, resolve
 from samedevice.fixes.edits import Edits
 from samedevice.fixes.scope import Scope, unconditional_moves
-from samedevice.fixes.source import Source, names_read, root_name
+from samedevice.fixes.source import Source, root_name
 from samedevice.fixes.statements import device_set_later
 from samedevice.objects.walk import is_a
 from samedevice.watch.registry import Registry
@@ -25,6 +25,8 @@ class Destination(NamedTuple):
     """None for the file's own way to name a GPU outright, which we never pass as `device=`."""
     is_a_guess: bool = False
     preparation: Edits = ()
+    is_last_resort: bool = False
+    """It ties a function to a global device, or nothing suggests that it names a tensor."""
 
 
 def _named(device: str, is_a_guess: bool = False, preparation: Edits = ()) -> Destination:
@@ -52,17 +54,21 @@ class Destinations:
         tensors = list(self._of_tensors(scope, values, is_running, is_method))[:_MOST]
         variables = list(self._variables(scope, values))[:_MOST]
         models = list(self._of_models(scope, values))[:1]
+        used = [
+            to
+            for to in variables
+            if scope.reads(to.device) and not (is_method and to.is_last_resort)
+        ]
+        others = [to for to in variables if to not in used]
+        blind = [] if is_running or tensors else _of_first_parameter(scope)
         if is_method:
-            return [*tensors, *models, *(destination for _, destination in variables)]
-        read = {name.id for name in names_read(scope.function or source.tree)}
-        used = [destination for name, destination in variables if name in read]
-        others = [
-            *(destination for name, destination in variables if name not in read),
+            return [*used, *tensors, *models, *others, *blind]
+        others += [
             *self._set_later(source, node, values),
             *([] if holder else self._outright(source)),
         ]
         # Data follows a model, and not the other way round.
-        return [*used, *(others + tensors if for_a_layer else tensors + others), *models]
+        return [*used, *(others + tensors if for_a_layer else tensors + others), *models, *blind]
 
     def _of_tensors(
         self, scope: Scope, values: dict[str, Any], is_running: bool, is_method: bool
@@ -75,15 +81,15 @@ class Destinations:
                     yield _named(f"{text}.device")
             elif value is UNRESOLVED and text in evident:
                 yield _named(f"{text}.device", is_a_guess=not is_method)
-        if not is_running and not evident:
-            parameters = [name for name in scope.parameters if name not in ("self", "cls", "ctx")]
-            yield from (_named(f"{name}.device", is_a_guess=True) for name in parameters[:1])
 
-    def _variables(self, scope: Scope, values: dict[str, Any]) -> Iterator[tuple[str, Destination]]:
+    def _variables(self, scope: Scope, values: dict[str, Any]) -> Iterator[Destination]:
         for variable in scope.device_variables():
             value, text = resolve(variable, values), ast.unparse(variable)
             if self._is_home(value) or (value is UNRESOLVED and "device" in text):
-                yield root_name(variable) or "", _named(text, is_a_guess=value is UNRESOLVED)
+                is_global = root_name(variable) in scope.global_names
+                yield _named(text, is_a_guess=value is UNRESOLVED)._replace(
+                    is_last_resort=is_global
+                )
 
     def _of_models(self, scope: Scope, values: dict[str, Any]) -> Iterator[Destination]:
         for name in scope.local_names:
@@ -101,13 +107,21 @@ class Destinations:
     def _outright(self, source: Source) -> list[Destination]:
         """Only for a file that cannot run without CUDA as it is."""
         moves = (move for move, device in unconditional_moves(source) if self._is_home(device))
-        return [Destination(move, None) for move in moves][:1]
+        return [Destination(move, None, is_last_resort=True) for move in moves][:1]
 
     def _is_home(self, value: object) -> bool:
         if type(value) not in (str, int, torch.device):
             return False
         name, home = f"cuda:{value}" if type(value) is int else str(value), str(self._home)
         return name.removesuffix(":0") == home.removesuffix(":0")
+
+
+def _of_first_parameter(scope: Scope) -> list[Destination]:
+    names = [name for name in scope.parameters if name not in ("self", "cls", "ctx")]
+    return [
+        _named(f"{name}.device", is_a_guess=True)._replace(is_last_resort=True)
+        for name in names[:1]
+    ]
 
 
 def _is_of(module: nn.Module, class_name: str) -> bool:

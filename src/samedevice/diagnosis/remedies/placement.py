@@ -1,7 +1,8 @@
 """Edits that put a stray tensor on the right GPU: where it is made, or where it is used."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,17 +10,26 @@ from torch import Tensor
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import is_method_of
+from samedevice.diagnosis.owners import InLayer, find_owner
 from samedevice.diagnosis.remedies.destinations import Destination, Destinations
 from samedevice.diagnosis.remedies.offers import Offers, offer
-from samedevice.diagnosis.remedies.uses import RunningLine, failing_line, operands, running_lines
+from samedevice.diagnosis.remedies.uses import (
+    RunningLine,
+    failing_line,
+    is_written,
+    operands,
+    running_lines,
+)
 from samedevice.diagnosis.scene import root_of
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.fixes import classes, edits, loops
 from samedevice.fixes.edits import Edits
 from samedevice.fixes.source import Source, called_name, find_node, keyword_of
+from samedevice.fixes.statements import is_returned
 from samedevice.objects.walk import is_a
 from samedevice.watch.history import Event, Kind
+from samedevice.watch.stack import locations
 
 _RANDOM = frozenset({"rand", "randn", "randint", "randperm", "normal"})
 _TAKE_NO_DEVICE = ("from_numpy", "frombuffer", "Tensor")
@@ -46,7 +56,8 @@ def made_in_place(origin: Location | None, made: Event, destinations: Destinatio
     is_the_maker = called_name(call) == name and made.kind is not Kind.LOADED
     has_generator = keyword_of(call, "generator") is not None
     takes_device = is_the_maker and not name.endswith(_TAKE_NO_DEVICE) and not has_generator
-    offers: Offers = ()
+    near: Offers = ()
+    far: Offers = ()
     for to in destinations.at(source, call):
         if takes_device and to.device:
             text = "give it the device of a tensor that it will meet"
@@ -54,8 +65,27 @@ def made_in_place(origin: Location | None, made: Event, destinations: Destinatio
             change = edits.set_keyword(source, call, "device", to.device)
         else:
             text, change = f"move it with `.{to.move}`", edits.append_call(source, call, to.move)
-        offers += _offer(text, change, to, is_a_guess=not is_the_maker)
-    return offers
+        offered = _offer(text, change, to, is_a_guess=not is_the_maker)
+        near, far = (near, far + offered) if to.is_last_resort else (near + offered, far)
+    return near + _moved_by_the_caller(source, call, made, destinations) + far
+
+
+def _moved_by_the_caller(
+    source: Source, call: ast.Call, made: Event, destinations: Destinations
+) -> Offers:
+    """For a helper that makes and returns a tensor, and is given nothing that has a device."""
+    function, lines = source.function(call), locations(made.stack)
+    returns = [n.value for n in ast.walk(function or call) if isinstance(n, ast.Return)]
+    if not returns or any(value is None or isinstance(value, ast.Tuple) for value in returns):
+        return ()
+    callers = (find_node(line) for line in lines[1:])
+    name = getattr(function, "name", None)
+    caller = next((found for found in callers if found and called_name(found[1]) == name), None)
+    if caller is None:
+        return ()
+    offers = _moved_in_call(caller[0], [caller[1]], destinations)
+    is_sure = is_returned(source, getattr(source.statement(call), "value", call))
+    return tuple(replace(advice, is_a_guess=advice.is_a_guess or not is_sure) for advice in offers)
 
 
 def _offer(text: str, change: Edits, to: Destination, is_a_guess: bool = False) -> Offers:
@@ -92,13 +122,18 @@ def returned_in_place(origin: Location | None, destinations: Destinations) -> Of
 
 def with_moves_at_use(case: Case, cause: Cause) -> Offers:
     """The cause's own remedies, among those that move the culprit where it is used."""
-    if cause.rule not in _MENDED_BY_A_COPY or (cause.label and cause.rule is Rule.MOVED_TO_CPU):
+    is_a_layer = isinstance(find_owner(case.tensor, case.registry), InLayer)
+    if cause.rule not in _MENDED_BY_A_COPY or is_a_layer or is_written(case):
         return cause.remedies
     destinations = Destinations(case.scene, case.registry, case.fault.device)
 
     def is_stray(value: Any) -> bool:
-        alike = is_a(value, Tensor) and value.device == case.tensor.device
-        return alike and root_of(value) is root_of(case.tensor)
+        if not is_a(value, Tensor) or value.device != case.tensor.device:
+            return False
+        mine, theirs = root_of(case.tensor), root_of(value)
+        if mine is None or theirs is None:
+            return value is case.tensor
+        return mine is theirs or (mine.kind is Kind.BATCHED and mine.stack == theirs.stack)
 
     in_loop: Offers = ()
     in_call: Offers = ()
@@ -124,7 +159,7 @@ def _caller_of_the_model(case: Case) -> RunningLine | None:
     return next((line for line in lines if not is_method_of(line.location, kinds)), None)
 
 
-def _moved_in_call(source: Source, nodes: list[ast.expr], destinations: Destinations) -> Offers:
+def _moved_in_call(source: Source, nodes: Sequence[ast.AST], destinations: Destinations) -> Offers:
     offers: Offers = ()
     for to in destinations.at(source, nodes[0])[:2] if nodes else ():
         change = tuple(edit for node in nodes for edit in edits.append_call(source, node, to.move))

@@ -61,11 +61,14 @@ def failing_line(case: Case) -> RunningLine | None:
     return line if line and line.location == case.scene.site else None
 
 
+def is_written(case: Case) -> bool:
+    """Whether the failing call writes to a culprit, so that a copy would lose the write."""
+    return any(map(case.fault.blames, case.fault.call.written))
+
+
 def operands(case: Case, line: RunningLine, is_related: Callable[[Any], bool]) -> list[ast.expr]:
     """Where the failing line can be given a changed copy of the culprit. Not if it writes to it."""
-    call = case.fault.call
-    writes = call.name == "__setitem__" or call.name.startswith("__i") or call.name.endswith("_")
-    if writes and call.name != "__getitem__" and call.args and call.args[0] is case.culprit:
+    if is_written(case):
         return []
     values = case.scene.operand_values(line.node, case.fault)
     exact = [part for part, value in values if value is case.culprit]

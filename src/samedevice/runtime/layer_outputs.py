@@ -1,0 +1,32 @@
+"""Notes what each layer returns, so that two runs can be compared even if they print nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.compat.tensors import unwatched
+from samedevice.fixes.outputs import LayerOutput
+
+_MOST = 2000
+
+
+@contextmanager
+def noting_layer_outputs() -> Iterator[list[LayerOutput]]:
+    noted: list[LayerOutput] = []
+
+    def note(layer: nn.Module, _: Any, output: Any) -> None:
+        # Only torch's own layers, as an edit may turn a helper of the program's into a module.
+        if len(noted) >= _MOST or not type(layer).__module__.startswith("torch.nn.modules."):
+            return
+        first = output[0] if isinstance(output, tuple) and output else output
+        # Sparse, nested, meta and batched tensors give no plain number.
+        with unwatched(), suppress(RuntimeError, TypeError):
+            if isinstance(first, Tensor) and first.is_floating_point():
+                size = float(first.detach().abs().mean(dtype=torch.float64))
+                noted.append(LayerOutput(type(layer).__name__, size, torch.finfo(first.dtype).eps))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        yield noted

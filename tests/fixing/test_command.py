@@ -1,0 +1,97 @@
+"""`samedevice fix`, as a user runs it."""
+
+import pytest
+
+from commands import python, samedevice
+from fixing.mending import search_for, write
+from samedevice.cli.main import main
+from samedevice.fixes.patch import Patch
+
+MODEL = """\
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [nn.Linear(2, 2)]
+
+    def forward(self, x):
+        return self.layers[0](x) + torch.zeros(2)
+"""
+TRAIN = """\
+import torch
+from model import Net
+
+net = Net().cuda()
+print("chatter", net(torch.ones(2).cuda()).tolist())
+torch.save(net.state_dict(), "weights.pt")
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "train.py").write_text(TRAIN)
+    (tmp_path / "weights.pt").write_bytes(b"a week of training")
+    return tmp_path
+
+
+def test_by_default_it_prints_the_safe_edits_and_touches_nothing(project):
+    done = samedevice("fix", "train.py", cwd=project)
+    assert done.returncode == 1, done.stderr
+    assert done.stdout.startswith("--- a/model.py\n+++ b/model.py\n")
+    assert "torch.zeros(2, device=x.device)" in done.stdout
+    assert "ModuleList" not in done.stdout and "chatter" not in done.stdout + done.stderr
+    assert done.stderr.startswith("note: train.py will run several times")
+    assert "error[unregistered-module]: model.py:7:" in done.stderr
+    assert "needs --unsafe" in done.stderr
+    assert (project / "model.py").read_text() == MODEL
+    assert (project / "weights.pt").read_bytes() == b"a week of training"
+
+
+def test_it_writes_what_it_proved_also_where_it_cannot_fork(project):
+    start = "import sys, samedevice.cli.main as m, samedevice.cli.trial as t; t.FORKS = False"
+    words = ["fix", "--unsafe", "--write", "-m", "train"]
+    done = python("-c", f"{start}; sys.exit(m.main())", *words, cwd=project)
+    assert done.returncode == 0, done.stderr
+    assert "wrote: model.py" in done.stderr
+    fixed = MODEL.replace("[nn.Linear(2, 2)]", "nn.ModuleList([nn.Linear(2, 2)])")
+    assert (project / "model.py").read_text() == fixed.replace("os(2)", "os(2, device=x.device)")
+
+
+def test_an_installed_package_is_never_edited(project):
+    (project / "site-packages").mkdir()
+    package = (project / "model.py").rename(project / "site-packages" / "model.py")
+    (project / "train.py").write_text(f"import sys; sys.path.append('site-packages')\n{TRAIN}")
+    done = samedevice("fix", "--unsafe", "--write", "train.py", cwd=project)
+    assert done.returncode == 1, done.stderr
+    assert done.stdout.startswith("--- a/model.py\n") and "ModuleList" in done.stdout
+    assert "`net = samedevice.adopt(net, device)`" in done.stderr
+    assert package.read_text() == MODEL
+
+
+def test_a_file_that_changes_meanwhile_is_not_written(tmp_path):
+    body = "torch.ones(2).cuda().numpy()\nwith open(__file__, 'a') as file: file.write('# more')\n"
+    path = write(tmp_path, body)
+    done = samedevice("fix", "--write", path.name, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "nothing was written" in done.stderr and "has changed" in done.stderr
+    assert ".cpu()" in done.stdout and ".cpu()" not in path.read_text()
+
+
+def test_a_program_that_cannot_run_twice_is_told_so(tmp_path):
+    body = f"import os; os.mkdir({str(tmp_path / 'out')!r})\ntorch.ones(2).cuda().numpy()\n"
+    search = search_for(write(tmp_path, body))
+    state = search.mend(Patch())
+    assert "cannot run twice" in search.gave_up and "FileExistsError" in search.gave_up
+    assert (search.runs, state.steps) == (3, ())
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [(["-"], "standard input"), (["nowhere.py"], "cannot read"), ([], "name the script")],
+)
+def test_what_cannot_be_fixed_is_refused_at_once(words, complaint, capsys):
+    assert main(["fix", *words]) == 2
+    assert complaint in capsys.readouterr().err
