@@ -6,15 +6,11 @@ from typing import Any
 import torch
 import torch.nn.attention
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from samedevice.compat import seams
 from samedevice.compat.modes import default_device
-from samedevice.compat.tensors import holder_of
 from samedevice.virtual.machine import Machine, NotSimulatedError
-from samedevice.virtual.tags import tag
 from samedevice.watch.constructors import legacy_name
-from samedevice.watch.history import history_of
 
 _DEVICE_OPTIONS = ("use_cuda", "use_device", "use_cpu")
 
@@ -39,7 +35,6 @@ def simulate_backends(machine: Machine) -> None:
     )
     machine.watch.interceptors[Tensor.is_shared] = lambda proceed, t: t.is_cuda or proceed(t)
     _simulate_default_device(machine)
-    _watch_saved_tensors(machine)
 
 
 def _group_tensors(original: Any, lists: list[list[Any]], with_indices: bool) -> Any:
@@ -88,29 +83,3 @@ def _simulate_default_device(machine: Machine) -> None:
     patches = machine.watch.patches
     patches.on_undo(restore)
     patches.wrap(torch, "set_default_tensor_type", set_type)
-
-
-def _watch_saved_tensors(machine: Machine) -> None:
-    """A pack hook runs inside an operator, where the mode is off and the result has no place."""
-    watch = machine.watch
-
-    def init(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
-        def pack(tensor: Tensor) -> Any:
-            if machine.thread.running is not None and history_of(tensor) is None:
-                tag(holder_of(tensor), machine.thread.running)
-            with watch.switched_on():
-                return pack_hook(tensor)
-
-        original(hooks, pack, unpack_hook)
-
-    def change_care(by: int) -> Any:
-        def method(original: Any, /, *args: Any) -> Any:
-            result = original(*args)
-            machine.careful += by  # only the slow path notes which call is running
-            return result
-
-        return method
-
-    watch.patches.wrap(saved_tensors_hooks, "__init__", init)
-    watch.patches.wrap(saved_tensors_hooks, "__enter__", change_care(+1))
-    watch.patches.wrap(saved_tensors_hooks, "__exit__", change_care(-1))

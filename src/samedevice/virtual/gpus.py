@@ -13,6 +13,7 @@ from samedevice.virtual.backends import simulate_backends
 from samedevice.virtual.collectives import Nccl, simulate_collectives
 from samedevice.virtual.compilers import simulate_compilers
 from samedevice.virtual.compute import Compute
+from samedevice.virtual.engine import simulate_engine
 from samedevice.virtual.facade import simulate_facade
 from samedevice.virtual.factories import Factories, set_storage
 from samedevice.virtual.generators import generator_on_any_device, simulate_generators
@@ -35,6 +36,7 @@ _SIMULATIONS = (
     simulate_generators,
     simulate_storages,
     simulate_backends,
+    simulate_engine,
     simulate_replicas,
     simulate_collectives,
     simulate_compilers,

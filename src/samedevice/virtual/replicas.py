@@ -1,4 +1,4 @@
-"""The C++ functions with which `nn.DataParallel` and `torch.cuda.comm` move tensors between GPUs."""
+"""The C++ functions behind `nn.DataParallel` and `torch.cuda.comm`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from samedevice.diagnosis.cause import Cause
-from samedevice.diagnosis.remedies.calls import made_blocking
 from samedevice.diagnosis.diagnose import finding_of
 from samedevice.diagnosis.lines import own_line
+from samedevice.diagnosis.remedies.calls import made_blocking
 from samedevice.diagnosis.wording import brief
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
