@@ -52,7 +52,7 @@ def test_the_report(audit):
         "dtype: float32 in 1 of 12 files; the others have int16",
         "  d/10.npy",
         "collation: in a worker, `default_collate` raises on a batch that starts with int16 and"
-        " holds float32; `samedevice.collate` promotes such a batch alone",
+        " holds float32; `samedevice.collate` promotes, but only that batch",
         "help: float32 holds every value",
         "",
         "for even batches: collate_fn=samedevice.Collate(dtype=torch.float32)",

@@ -165,9 +165,20 @@ def test_nan_and_inf(make):
 def test_no_collate_is_proposed_that_would_not_work():
     unsupported = audit([(X, object())] * 4)
     assert (summary(unsupported), unsupported.collate) == ([("unsupported", 1, [])], None)
+    partly = audit([{"ids": [1] * n, "words": ["a"] * n} for n in range(1, 5)])
+    assert "still raises on 'words'" in str(partly)
     assert audit([0.5, 2**60 + 1]).collate is None
     halves = audit([{"a": 1}, {"b": 1}] * 4)
     assert (halves.findings[0].count, halves.collate) == (4, None)
+
+
+def test_values_that_cannot_be_looked_at():
+    packed = torch.empty(2, dtype=torch.bits8)
+    tiny = torch.ones(2).to(torch.float8_e5m2)
+    assert not audit([(packed, tiny, torch.empty(2, device="meta"))] * 2).findings
+    assert not audit(["some text", "more"]).findings
+    loader = DataLoader([(X, object())], collate_fn=list)
+    assert "the values inside 1 were not checked" in str(audit(loader))
 
 
 def test_a_loader_brings_its_collation():

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,9 +27,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def put(path, value):
-    os.makedirs(os.path.dirname(path), exist_ok=True)  # noqa: PTH103, PTH120
-    with open(path, "wb") as stream:  # noqa: PTH123
-        stream.write(value if isinstance(value, bytes) else written(np.save, value))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(value if isinstance(value, bytes) else written(np.save, value))
 
 
 def odd_files(report):
@@ -113,7 +113,8 @@ def test_a_few_unlike_files_are_no_fault_unless_a_glob_compares_them():
     put("d/x_test.npy", np.ones((20, 3)))
     put("d/y_train.npy", np.ones(80, int))
     assert not audit("d").findings
-    assert {finding.kind for finding in audit("d/*.npy").findings} == {"dtype", "shape"}
+    for files in ("d/*.npy", Path("d").glob("*"), ["d/x_test.npy", "d/y_train.npy"]):
+        assert {finding.kind for finding in audit(files).findings} == {"dtype", "shape"}
 
 
 @both_modes
@@ -197,6 +198,10 @@ def test_the_collate_for_a_file_dataset_gives_even_batches(headers_only):
 
     cast = FileDataset(image="images", transforms={"image": np.float32})
     assert not audit(cast, headers_only=headers_only).findings
+
+    put("masks/3.npy", b"")
+    (sample,) = audit(dataset, headers_only=headers_only).findings[0].samples
+    assert (sample.files, sample.detail) == ([dataset.files(3)["mask"]], "it is empty")
 
 
 def test_the_printed_collate_is_code_that_works():

@@ -217,6 +217,7 @@ def zipped(name):
         (b'{"a": 1}', "foreign"),
         (gzip.compress(tarfile.TarInfo("a.npy").tobuf()), "tar archive"),
         (gzip.compress(FILES["gzip"]), "compressed twice"),
+        (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}b\r", "joblib.load"),
         (zipped("notes.txt"), "holds 'notes.txt'"),
         (safetensors.torch.save({"a": torch.ones(1)}).replace(b"F32", b"F99"), "F99"),
     ],

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -66,11 +66,12 @@ class Auditor:
     def audit(self, data: Any, name: str | None = None) -> AuditReport:
         if isinstance(data, str | os.PathLike):
             return self._of_files(os.fspath(data))
-        if (
-            isinstance(data, list | tuple)
-            and data
-            and all(isinstance(p, str | os.PathLike) for p in data)
-        ):
+        if isinstance(data, Iterator):  # such as `Path.glob`
+            name = name or type(data).__name__
+            first = list(itertools.islice(data, 1))
+            data = itertools.chain(first, data)
+            data = list(data) if _are_paths(first) else data
+        if isinstance(data, list | tuple) and _are_paths(data):
             return self._of_files([*map(os.fspath, data)])
         return self._of_dataset(data, name)
 
@@ -146,6 +147,13 @@ class Auditor:
         judged = [verdict.on(name, tally) for name, tally in tallies]
         findings = [finding for _, found in judged for finding in found]
         return AuditReport([group for group, _ in judged], findings, notes)
+
+
+def _are_paths(items: Sequence[Any]) -> bool:
+    """Strings may as well be samples of text."""
+    return all(isinstance(item, str | os.PathLike) for item in items) and any(
+        isinstance(item, os.PathLike) or os.path.lexists(item) for item in items
+    )
 
 
 def _is_indexed(dataset: Any) -> bool:

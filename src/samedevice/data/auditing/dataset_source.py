@@ -52,7 +52,9 @@ class Indexed:
             except Exception as error:
                 if get_worker_info() and any(text in str(error) for text in _CUDA_AFTER_FORK):
                     raise NeedsMainProcess from error
-                tally.add_unreadable(Place(index, tuple(_opened)), _described(error))
+                path = error.path if isinstance(error, LoadError) else None
+                place = Place(index, (path,) if path else tuple(_opened))
+                tally.add_unreadable(place, _described(error))
             else:
                 device_of = _device if has_values else lambda tensor: None
                 tally.add(sample, [Place(index, tuple(_opened))], device_of, has_values)
@@ -68,9 +70,10 @@ class Indexed:
         place, detail = entry
         assert isinstance(place, Place)
         files = _files_of(self.dataset, place.position)
-        paths = [files[field[0]]] if field and field[0] in files else [*files.values()]
+        if field and field[0] in files:
+            return Sample(place.position, [files[field[0]]], detail)
         opened = [path for path in place.opened if not installed_path(path)]
-        return Sample(place.position, paths or opened, detail)
+        return Sample(place.position, opened or [*files.values()], detail)
 
 
 def tally_stream(samples: Iterable[Any]) -> Tally:
@@ -117,8 +120,9 @@ def _device(tensor: Tensor) -> str:
 
 def _described(error: Exception) -> str:
     """The error in one line, and the last of the user's lines that it passed."""
-    text = " ".join(str(error).split())
-    text = text if isinstance(error, LoadError) else f"{type(error).__name__}: {text[:400]}"
+    if isinstance(error, LoadError):
+        return error.reason
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         path = frame.f_code.co_filename
         if not (path.startswith(_NOT_THE_USERS) or installed_path(path)):

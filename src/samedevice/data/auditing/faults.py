@@ -169,7 +169,7 @@ class Judge:
             advice = "no dtype holds every value; convert them in the dataset"
             yield Fault("dtype", message, cases, collation, advice)
             return
-        collation += "; `samedevice.collate` promotes such a batch alone"
+        collation += "; `samedevice.collate` promotes, but only that batch"
         rounded = [d for d in dtypes if d.is_floating_point and d.itemsize > target.itemsize]
         advice = f"{dtype_name(target)} holds every value"
         if rounded and target.is_floating_point:

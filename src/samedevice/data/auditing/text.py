@@ -86,7 +86,7 @@ def _finding(finding: AuditFinding, said: set[str]) -> Iterator[Line]:
     if shared and shared not in finding.message and len(shown) > 1:
         yield _line(f"  each: {shared}")
     for sample in shown:
-        is_said = shared and (len(shown) > 1 or shared in finding.message)
+        is_said = sample.detail == shared and (len(shown) > 1 or shared in finding.message)
         yield _line(f"  {_name(sample)}" + ("" if is_said else f": {sample.detail}"))
     if shown and finding.count > len(shown):
         yield _line(f"  and {finding.count - len(shown):,} more")

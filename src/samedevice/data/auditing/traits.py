@@ -80,7 +80,17 @@ def _of_tensor(tensor: Tensor, device_of: DeviceOf) -> tuple[Traits, Values]:
     quirk = "requires grad" if tensor.requires_grad else None
     shape = tuple(tensor.shape)
     traits = Traits(Family.NUMERIC, "tensor", tensor.dtype, shape, device_of(tensor), quirk)
-    return traits, None if tensor.is_meta or tensor.is_quantized else tensor
+    return traits, tensor if not tensor.is_meta and _is_number(tensor.dtype) else None
+
+
+@functools.cache
+def _is_number(dtype: torch.dtype) -> bool:
+    """Quantized and packed dtypes are not."""
+    try:
+        torch.zeros(1, device="cpu").to(dtype)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _of_array(array: np.ndarray[Any, Any]) -> tuple[Traits, Values]:

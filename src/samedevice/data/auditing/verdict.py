@@ -1,6 +1,6 @@
 """Turns the tally of a group into its table, its findings and the `Collate` that they call for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from samedevice.data.auditing.extents import Extent
@@ -15,7 +15,7 @@ from samedevice.data.auditing.tally import (
     Place,
     Tally,
 )
-from samedevice.data.auditing.traits import Traits
+from samedevice.data.auditing.traits import Family, Traits
 from samedevice.data.batching.errors import dtype_name
 from samedevice.data.batching.fields import FieldPath, field_name
 from samedevice.data.batching.joiner import Joiner
@@ -45,32 +45,42 @@ class Verdict:
 
     def on(self, name: str, tally: Tally) -> tuple[Group, list[AuditFinding]]:
         faults: list[tuple[FieldPath, Fault]] = []
-        notes = []
+        opaque: list[FieldPath] = []
         if tally.unreadable.count:
             faults.append(((), self._unreadable(tally)))
         for path, field in tally.fields.items():
             for fault in Judge(field, self._noun).faults():
                 # A file may hold anything, as long as the dataset does not pass it on.
-                if fault.kind == "unsupported" and self._noun == "file":
-                    continue
-                if self._compares(path) or fault.kind not in _OF_COLLATION:
-                    faults.append((path, fault))
+                is_exempt = fault.kind == "unsupported" and self._noun == "file"
+                if not is_exempt and (self._compares(path) or fault.kind not in _OF_COLLATION):
+                    if not self._is_met(fault, path, field):
+                        faults.append((path, fault))
+                elif fault.kind == "unsupported":
+                    opaque.append(path)
+        has_remedy = any(fault.options is not None for _, fault in faults)
+        collate = self._collate(faults) if has_remedy else None
+        notes = [*self._caveats(faults, opaque)] if has_remedy else []
+        if unseen := [p for p in opaque if tally.fields[p].by(_unseen_type)]:
+            notes.append(f"the values inside {_named(unseen)} were not checked")
         if tally.has_more_fields:
             notes.append(f"only {MOST_FIELDS:,} fields were checked, to a depth of {DEEPEST}")
-        left = [
-            (path, f) for path, f in faults if not self._is_met(f, path, tally.fields.get(path))
-        ]
-        collate = None
-        if any(fault.options is not None for _, fault in left):
-            collate = self._collate(left)
-            if self._noun == "file":
-                notes += _notes_on_files(tally, left)
         has_parts = {path[:-1] for path in tally.fields if path}
         fields = [
             _summary(path, field) for path, field in tally.fields.items() if path not in has_parts
         ]
         group = Group(name, tally.count, self._noun, fields, collate, notes)
-        return group, [self._finding(name, path, fault) for path, fault in left]
+        return group, [self._finding(name, path, fault) for path, fault in faults]
+
+    def _caveats(
+        self, faults: list[tuple[FieldPath, Fault]], opaque: list[FieldPath]
+    ) -> Iterator[str]:
+        """What the proposed `Collate` leaves to the user."""
+        beyond = [path for path, f in faults if f.kind in _OF_COLLATION and f.options is None]
+        if beyond := beyond + opaque:
+            yield f"it still raises on {_named(beyond)}, which the dataset must mend or drop"
+        for_whole = {option for path, f in faults if not path for option in f.options or ()}
+        if self._noun == "file" and for_whole & {"dtype", "pad"}:
+            yield "if a dataset returns these as a field, name it, as in dtype={'image': ...}"
 
     def _unreadable(self, tally: Tally) -> Fault:
         cases = tally.unreadable
@@ -81,9 +91,9 @@ class Verdict:
         )
         return Fault("unreadable", f"{message} cannot be read", cases, help=advice)
 
-    def _is_met(self, fault: Fault, path: FieldPath, field: FieldTally | None) -> bool:
+    def _is_met(self, fault: Fault, path: FieldPath, field: FieldTally) -> bool:
         """Whether the `Collate` in use deals with the fault already."""
-        if (joiner := self._joiner) is None or fault.options is None or field is None:
+        if (joiner := self._joiner) is None or fault.options is None:
             return False
         if "dtype" in fault.options:
             dtype = joiner.dtype.of(path)
@@ -127,18 +137,14 @@ def _order(sample: Place | str) -> Any:
     return natural_key(sample) if isinstance(sample, str) else sample
 
 
-def _notes_on_files(tally: Tally, faults: list[tuple[FieldPath, Fault]]) -> list[str]:
-    notes = []
-    if any(not path and {"dtype", "pad"} & {*(fault.options or ())} for path, fault in faults):
-        notes.append("if a dataset returns these as a field, name it, as in dtype={'image': ...}")
-    unfit = [
-        repr(field_name(path))
-        for path, field in tally.fields.items()
-        if any(fault.kind == "unsupported" for fault in Judge(field, "file").faults())
-    ]
-    if unfit:
-        notes.append(f"the dataset must convert or drop {', '.join(unfit)}: no batch can hold it")
-    return notes
+def _named(paths: list[FieldPath]) -> str:
+    names = [*dict.fromkeys(repr(field_name(path)) if path else "the samples" for path in paths)]
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+
+
+def _unseen_type(traits: Traits) -> str | None:
+    may_hold_numbers = traits.family is Family.UNSUPPORTED and traits.type != "array of text"
+    return traits.type if may_hold_numbers else None
 
 
 def _summary(path: FieldPath, field: FieldTally) -> Field:

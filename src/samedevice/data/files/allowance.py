@@ -52,6 +52,8 @@ class Allowance:
 
     def refusal(self, names: Iterable[str]) -> LoadError:
         names = list(names)
+        if "joblib.numpy_pickle.NumpyArrayWrapper" in names:  # its arrays lie outside the pickle
+            return LoadError("it is in joblib's own format; if you trust it, use `joblib.load`")
         shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:3])
         more = f" and {len(names) - 3} more" * (len(names) > 3)
         given = [*self.objects, *sorted(self.names), *(package + "*" for package in self.packages)]
