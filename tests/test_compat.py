@@ -1,6 +1,7 @@
 """Pins each behaviour of torch's internals that samedevice relies on."""
 
 import gc
+import re
 import types
 
 import pytest
@@ -130,4 +131,6 @@ def test_every_operator_that_cuda_autocasts_has_a_policy():
     cast = [n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, "AutocastCUDA")]
     overloads = {name[6:] if "." in name else f"{name[6:]}.default" for name in cast}
     assert len(overloads) > 100
-    assert {name for name in overloads - set(autocast_policies()) if "cudnn" not in name} == set()
+    lacking = overloads - set(autocast_policies())
+    # Older releases also have overloads for named dimensions.
+    assert {name for name in lacking if not re.search("cudnn|[dD]imname|names", name)} == set()

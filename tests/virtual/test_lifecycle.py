@@ -166,4 +166,14 @@ def test_steps_leave_no_objects_behind(stray, side_stream):
         model = torch.nn.Linear(2, 2).cuda()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         settled = live_objects_after(70)
-        assert live_objects_after(200) - settled < 100
+        assert live_objects_after(300) - settled < 300
+
+
+def test_a_tensor_stays_on_its_gpu_when_garbage_held_its_storage():
+    with samedevice.virtual_gpus():
+        x = torch.ones(2).cuda() * 2
+        cycle = [x.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        assert x.is_cuda

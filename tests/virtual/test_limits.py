@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samedevice
+from samedevice.compat.modes import CAN_ENTER_OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 scripts = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
@@ -148,7 +149,10 @@ def stray(x):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: shift,
+        pytest.param(
+            lambda: shift,
+            marks=pytest.mark.skipif(not CAN_ENTER_OPERATORS, reason="needs a newer torch"),
+        ),
         lambda: torch.compile(stray),
         pytest.param(lambda: torch.jit.script(stray), marks=scripts),
     ],

@@ -97,17 +97,33 @@ def enter(func: Any, kinds: tuple[type, ...], args: Any, kwargs: dict[str, Any])
     return _without_override_check(func)(*args, **kwargs)
 
 
+def is_shown_to_modes(func: Any) -> bool:
+    return bool(_override_checks(func))
+
+
+def _override_checks(func: Any) -> list[str]:
+    names = func.__code__.co_names if type(func) is types.FunctionType else ()
+    return [n for n in names if n.startswith("has_torch_function") and n in func.__globals__]
+
+
+class _Globals(dict[str, Any]):
+    """A module's globals as they are at each call, with a few names replaced."""
+
+    def __init__(self, module: dict[str, Any], replaced: dict[str, Any]) -> None:
+        super().__init__(replaced, __name__=module["__name__"])
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
+
+
 @functools.cache
-def _without_override_check(func: types.FunctionType) -> Any:
+def _without_override_check(func: Any) -> Any:
     """For a torch without `redispatch_function`: a twin of `func` that finds no override."""
-    checks = {
-        name: lambda *_: False
-        for name in func.__code__.co_names
-        if name.startswith("has_torch_function") and name in func.__globals__
-    }
-    if not checks:
-        return None
-    scope = {**func.__globals__, **checks}
+    if not (checks := _override_checks(func)):
+        # The check is inside the decorator, which is therefore running already.
+        return _without_override_check(func.__wrapped__) if hasattr(func, "__wrapped__") else None
+    scope = _Globals(func.__globals__, dict.fromkeys(checks, lambda *_: False))
     twin = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
     twin.__kwdefaults__ = func.__kwdefaults__
     return twin

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samedevice.compat.collector import WIPES_STORAGES, shielded
+
 unwatched: Callable[[], Any] = torch._C.DisableTorchFunction
 storage_of: Callable[[Tensor], Any] = torch._C.TensorBase.untyped_storage
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
@@ -28,7 +30,7 @@ def holder_of(tensor: Tensor) -> Any:
     """The object whose attributes all views of `tensor` share, for as long as any lives."""
     with unwatched():  # neither a mode nor a subclass may see our own calls
         try:
-            return storage_of(tensor)
+            return shielded(storage_of(tensor)) if WIPES_STORAGES else storage_of(tensor)
         except RuntimeError:
             if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
                 return holder_of(torch._C._functorch.get_unwrapped(tensor))

@@ -13,7 +13,7 @@ def refused_by_layer(call: Call, text: str) -> Fault | None:
         tensors = (*layer.parameters(), *layer.buffers())
         strays = [tensor for tensor in tensors if tensor.device != layer.src_device_obj]
         return Fault(Symptom.REPLICA_SOURCE, call, strays[:1], layer.src_device_obj)
-    if isinstance(layer, nn.RNNBase) and "dtype" in text:
+    if isinstance(layer, nn.RNNBase) and "type" in text:
         dtype = next(layer.parameters()).dtype
         culprits = [t for t in call.tensors if t.is_floating_point() and t.dtype is not dtype]
         if culprits:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from samedevice.compat.collector import shielded
 from samedevice.compat.tensors import real_storage_device
 from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import tag
@@ -28,7 +29,7 @@ def simulate_storages(machine: Machine) -> None:
         storage: UntypedStorage = original(cls, *args, **{**kwargs, "device": "cpu"})
         event = Event(Kind.LOADED, "load")
         tag(storage, History(place, event, None, event))
-        return storage
+        return shielded(storage)
 
     def clone(original: Any, storage: UntypedStorage) -> UntypedStorage:
         copied: UntypedStorage = original(storage)

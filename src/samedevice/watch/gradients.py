@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from samedevice.compat import seams
+from samedevice.compat import modes, seams
 from samedevice.compat.tensors import backward_class
 from samedevice.watch.calls import tensors_in
 from samedevice.watch.history import History, history_of
@@ -73,11 +73,15 @@ class _Gradients:
             for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True))
         )
 
-    def backward(self, proceed: Any, tensors: Any, grad_tensors: Any = None, **options: Any) -> Any:
+    def backward(
+        self, proceed: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        if not self._watch.is_on:
+            return proceed(tensors, grad_tensors, *args, **options)
         note_backward_call()
         self._watch.counts["backward_passes"] += 1
         seeds = self._seeds(tensors, grad_tensors)
-        return self._watch.guard(run_engine, proceed, tensors, seeds, **options)
+        return self._watch.guard(run_engine, proceed, tensors, seeds, *args, **options)
 
     def grad(
         self, proceed: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
@@ -151,7 +155,10 @@ class _Gradients:
 
 def observe_gradients(watch: Watch) -> None:
     gradients = _Gradients(watch)
-    watch.interceptors[torch.autograd.backward] = gradients.backward
+    if modes.is_shown_to_modes(torch.autograd.backward):
+        watch.interceptors[torch.autograd.backward] = gradients.backward
+    else:
+        watch.patches.wrap(torch.autograd, "backward", gradients.backward)
     watch.interceptors[torch.autograd.grad] = gradients.grad
     watch.interceptors[Tensor.register_hook] = gradients.register_hook
     # A descriptor, because `apply` is written in Python in some releases and in C in others.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from samedevice.compat import modes
+from samedevice.compat.collector import WIPES_STORAGES, shielded
 from samedevice.compat.patches import Patches
 from samedevice.watch.calls import Args, Call, Kwargs
 from samedevice.watch.registry import Registry
@@ -94,6 +95,8 @@ class Watch(TorchFunctionMode):
     def _choose_runner(self, func: Any) -> Any:
         if not self.patches.active:
             return None
+        if WIPES_STORAGES and func is Tensor.untyped_storage:
+            return lambda func, args, kwargs: shielded(func(*args, **kwargs))
         runs_whole = func in self.whole_functions or func in modes.THIN_WRAPPERS
         return _ENTER if not runs_whole and modes.can_enter(func) else self.device.runner_for(func)
 
