@@ -153,6 +153,8 @@ def test_an_odd_file_among_them(scans, position, change):
     path = scans["image"] / f"image{position}.npy"
     np.save(path, change(np.load(path)))
     assert_as_sample_by_sample(FileDataset(**scans))
+    assert_as_sample_by_sample(FileDataset(**scans), Collate(dtype=torch.float64))
+    assert_as_sample_by_sample(FileDataset(**scans), Collate(dtype=torch.bfloat16, skip_bad=True))
 
 
 @pytest.mark.filterwarnings("ignore:skipped")

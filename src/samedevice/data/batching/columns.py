@@ -61,7 +61,7 @@ def _is_empty_list(value: Any) -> bool:
 def _stack_alike(
     values: Sequence[Any], allocate: Allocate, wanted: torch.dtype | None
 ) -> Tensor | None:
-    """The quick way, for values of one type that need no cast and no padding."""
+    """The quick way, for values of one type that need no padding and no look at their values."""
     first = values[0]
     if isinstance(first, Tensor):
         if wanted not in (None, first.dtype) or len(set(map(_dtype, values))) > 1:
@@ -74,22 +74,36 @@ def _stack_alike(
     found = first.dtype if isinstance(first, np.ndarray | np.generic) else None
     found = _PYTHON_DTYPES.get(type(first)) if found is None else found
     dtype = None if found is None else torch_dtype(found)
-    if dtype is None or wanted not in (None, dtype):
+    if dtype is None:
         return None
     try:
         if is_array and first.ndim:
-            if len(set(map(len, values))) > 1:
-                return None
-            batch = allocate((len(values), *first.shape), dtype)
-            rows = batch.numpy().reshape(len(values) * len(first), *first.shape[1:])
-            np.concatenate(values, out=rows, casting="equiv")  # checks the other sizes and dtypes
-            return batch
+            return _stack_arrays(values, allocate, dtype, wanted)
+        if wanted not in (None, dtype):
+            return None
         if is_array and (len(set(map(_dtype, values))) > 1 or any(map(_shape, values))):
             return None
         batch = allocate((len(values),), dtype)
         batch.numpy()[:] = np.fromiter(values, found, len(values))
     except (TypeError, ValueError, OverflowError):
         return None
+    return batch
+
+
+def _stack_arrays(
+    arrays: Sequence[Any], allocate: Allocate, dtype: torch.dtype, wanted: torch.dtype | None
+) -> Tensor | None:
+    if len(set(map(len, arrays))) > 1:
+        return None
+    if wanted is not None:
+        found = map(torch_dtype, set(map(_dtype, arrays)))
+        if not all(source is not None and always_fits(source, wanted) for source in found):
+            return None
+    first = arrays[0]
+    batch = allocate((len(arrays), *first.shape), wanted or dtype)
+    rows = batch.numpy().reshape(len(arrays) * len(first), *first.shape[1:])
+    # This checks the other sizes, and the dtypes if we have not.
+    np.concatenate(arrays, out=rows, casting="equiv" if wanted is None else "unsafe")
     return batch
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from samedevice.data.batching.errors import Misfit
 from samedevice.data.batching.joiner import Joiner
-from samedevice.data.batching.memory import Allocate, as_bytes, torch_dtype
+from samedevice.data.batching.memory import Allocate, as_bytes, private, torch_dtype
 from samedevice.data.batching.provenance import Source, describe_sample, innermost
 from samedevice.data.file_dataset import FileDataset
 from samedevice.data.files import npy
 from samedevice.data.files.errors import LoadError
+from samedevice.data.stacking import always_fits
 
 
 class Unread(NamedTuple):
@@ -92,19 +93,31 @@ class NpyBatches:
         """None unless the files are sound and alike."""
         try:
             model = self._models.pop(field, None) or _as_model(paths[0])
-            if model is None or wanted not in (None, model.dtype):
+            if model is None or not always_fits(model.dtype, wanted or model.dtype):
                 return None
-            batch = allocate((len(paths), *model.shape), model.dtype)
-            rows, header = as_bytes(batch).data, bytearray(len(model.header))
-            size = len(rows) // len(paths)
-            for n, path in enumerate(paths):
-                count = _read_into(path, header, rows[n * size : (n + 1) * size])
-                if count != len(header) + size or header != model.header:
-                    return None
+            batch = allocate((len(paths), *model.shape), wanted or model.dtype)
+            if not (_fill if batch.dtype is model.dtype else _fill_casting)(batch, paths, model):
+                return None
         except (OSError, LoadError):  # `load` will say what is wrong
             return None
         self._models[field] = model
         return batch
+
+
+def _fill(batch: Tensor, paths: Sequence[str], model: _Model) -> bool:
+    rows = as_bytes(batch).data
+    size = len(rows) // len(paths)
+    return all(_read(path, model, rows[n * size : (n + 1) * size]) for n, path in enumerate(paths))
+
+
+def _fill_casting(batch: Tensor, paths: Sequence[str], model: _Model) -> bool:
+    sample = private(model.shape, model.dtype)
+    data = as_bytes(sample).data
+    for row, path in zip(batch, paths, strict=True):
+        if not _read(path, model, data):
+            return False
+        row.copy_(sample)
+    return True
 
 
 def _as_model(path: str) -> _Model | None:
@@ -118,12 +131,16 @@ def _as_model(path: str) -> _Model | None:
     return _Model(start[: header.offset], header.shape, dtype)
 
 
-def _read_into(path: str, header: bytearray, data: memoryview) -> int:
-    if not hasattr(os, "readv"):
+def _read(path: str, model: _Model, data: memoryview) -> bool:
+    """Whether the file is like the model and has filled `data`."""
+    header = bytearray(len(model.header))
+    if hasattr(os, "readv"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            count = os.readv(descriptor, (header, data))
+        finally:
+            os.close(descriptor)
+    else:
         with io.FileIO(path) as file:
-            return file.readinto(header) + file.readinto(data)
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.readv(descriptor, (header, data))
-    finally:
-        os.close(descriptor)
+            count = file.readinto(header) + file.readinto(data)
+    return count == len(header) + len(data) and header == model.header
