@@ -31,6 +31,10 @@ class _Finder:
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
 
 def when_imported(patches: Patches, name: str, action: Callable[[Any], None]) -> None:
     """Call `action(module)` now if it is loaded, or else when it is, until `patches` are undone."""
@@ -38,4 +42,4 @@ def when_imported(patches: Patches, name: str, action: Callable[[Any], None]) ->
         action(sys.modules[name])
         return
     sys.meta_path.insert(0, finder := _Finder(name, action))
-    patches.on_undo(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+    patches.on_undo(finder.remove)

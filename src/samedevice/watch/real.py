@@ -73,6 +73,9 @@ class RealDevices:
     def conclude(self) -> list[Finding]:
         return []  # real streams are not followed
 
+    def permit_sharing(self) -> bool:
+        return False
+
     def permit_fork(self) -> bool:
         return False
 

@@ -33,6 +33,9 @@ class Device(Protocol):
     def settle(self, tensor: Tensor, device: torch.device) -> bool:
         """Put a tensor and all its aliases on `device`, if that can be done."""
 
+    def permit_sharing(self) -> bool:
+        """Let ranks communicate from one GPU, if that can be done."""
+
     def permit_fork(self) -> bool:
         """Let this forked process use the GPU, if that can be done."""
 
