@@ -29,11 +29,6 @@ def main(folder):
     save_scans(folder)
     scans = samedevice.FileDataset(image=folder / "image/*.npy", mask=folder / "mask/*.npy")
 
-    try:
-        list(DataLoader(scans, batch_size=4, num_workers=2))
-    except (TypeError, RuntimeError) as error:
-        print("torch alone:", str(error).strip().splitlines()[-1])
-
     print(samedevice.audit(scans))
 
     collate = samedevice.Collate(dtype={"image": torch.float32, "mask": torch.int64})

@@ -24,8 +24,7 @@ def test_gpu_pickles(printed_by):
 
 
 def test_mixed_dtypes(printed_by):
-    first, *audit, last = printed_by("mixed_dtypes.py").splitlines()
-    assert first.startswith("torch alone:") and "Short" in first
+    *audit, last = printed_by("mixed_dtypes.py").splitlines()
     assert "image21.npy" in "".join(audit)
     assert last == "10 batches of torch.float32"
 
