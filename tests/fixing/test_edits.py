@@ -184,3 +184,15 @@ def test_the_edit(name, tmp_path):
 def test_only_an_edit_that_changes_training_needs_leave(name, tmp_path):
     state, _ = mended(write(tmp_path, version(EDITS[name], "+")), unsafe=False)
     assert bool(state.steps) == (name == "a generator")
+
+
+def test_a_cast_spares_lines_that_want_float64_even_in_a_program_that_fails(tmp_path):
+    body = """
+        codes = torch.from_numpy(np.zeros(2)).cuda()
+        torch.ones(2, 2).double().cuda() @ codes
+        nn.Linear(2, 1).cuda()(codes)
+        raise KeyError("a bug of its own")
+    """
+    state, text = mended(write(tmp_path, body))
+    assert "cuda()(codes.float())" in text.decode() and "np.zeros(2)).cuda()" in text.decode()
+    assert state.run.crash == "KeyError: 'a bug of its own'"

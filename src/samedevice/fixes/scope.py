@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from samedevice.fixes.edits import call_text, is_a_move, receiver_of
-from samedevice.fixes.source import Function, Source, called_name, keyword_of, root_name
+from samedevice.fixes.source import Function, Source, called_name, root_name
 
 _OF_TENSORS = frozenset(
     {"shape", "size", "dtype", "device", "dim", "ndim", "numel", "grad", "detach", "float", "long"}
@@ -54,14 +54,19 @@ class Scope:
         ]
         return list({ast.unparse(reference): reference for reference in found}.values())
 
+    def spelling(self, reference: ast.expr) -> str:
+        """As the file has it, with its own quotes."""
+        is_one_line = getattr(reference, "lineno", 0) == getattr(reference, "end_lineno", None)
+        return self._source.text(reference) if is_one_line else ast.unparse(reference)
+
     def reads(self, reference: str | None) -> bool:
-        """Whether the function, or else the file, reads it anywhere."""
-        return reference in map(ast.unparse, _read(self.function or self._source.tree))
+        """Whether the function, or else the file's top level, reads it anywhere."""
+        return reference in map(self.spelling, _read(self.function or self._source.tree))
 
     def is_moved_later(self, reference: str) -> bool:
         """Whether its device at the end of the function says nothing of its device here."""
         line = self._source.statement(self._node).lineno
-        moves = (n for n in ast.walk(self.function or self._source.tree) if is_a_move(n))
+        moves = filter(is_a_move, _own_nodes(self.function or self._source.tree))
         moved = (receiver_of(move, "to", "cuda") for move in moves)
         return any(t and t.lineno >= line and ast.unparse(t) == reference for t in moved)
 
@@ -87,29 +92,42 @@ class Scope:
 
     def device_variables(self) -> list[ast.expr]:
         """What the file elsewhere passes as a device, such as `args.device`. Never a literal."""
-        found: list[ast.expr] = [ast.Name("device")]
-        holder, tensors = self._source.class_of(self._node), self.evident_tensors()
-        for call in ast.walk(self._source.tree):
-            given = [keyword.value] if (keyword := keyword_of(call, "device")) else []
-            if isinstance(call, ast.Call) and called_name(call) == "to":
-                given += call.args[:1]
-            for value in given:
-                if not root_name(value):
-                    continue
-                is_own = root_name(value) != "self" or self._source.class_of(value) is holder
-                is_of_a_tensor = ast.unparse(getattr(value, "value", value)) in tensors
-                if is_own and not is_of_a_tensor and "dtype" not in ast.unparse(value):
-                    found.append(value)
-        known = (*self.local_names, *self.global_names)
-        return list({ast.unparse(v): v for v in found if root_name(v) in known}.values())
+        source, known = self._source, {*self.local_names, *self.global_names}
+        given = [
+            keyword.value
+            for call in source.calls
+            for keyword in call.keywords
+            if keyword.arg == "device"
+        ]
+        given += (call.args[0] for call in source.calls if called_name(call) == "to" and call.args)
+        holder, tensors = source.class_of(self._node), self.evident_tensors()
+        found: dict[str, ast.expr] = {}
+        for value in (ast.Name("device"), *given):
+            root = root_name(value)
+            if root in known and (root != "self" or source.class_of(value) is holder):
+                found.setdefault(getattr(value, "id", None) or ast.unparse(value), value)
+        taken = {f"{tensor}.device" for tensor in tensors}
+        return [value for text, value in found.items() if text not in taken and "dtype" not in text]
 
 
 def _has_block(statement: ast.stmt) -> bool:
     return hasattr(statement, "body")
 
 
+def _own_nodes(scope: ast.AST) -> list[ast.AST]:
+    """Not those of the functions and classes that it defines, whose names mean other things."""
+    nodes = [scope]
+    for node in nodes:
+        nodes += (
+            n for n in ast.iter_child_nodes(node) if not isinstance(n, Function | ast.ClassDef)
+        )
+    return nodes
+
+
 def _read(node: ast.AST) -> list[ast.expr]:
-    chains = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute | ast.Subscript))
+    chains = (
+        n for n in _own_nodes(node) if isinstance(n, ast.Name | ast.Attribute | ast.Subscript)
+    )
     return [n for n in chains if isinstance(n.ctx, ast.Load) and root_name(n)]
 
 
@@ -182,12 +200,10 @@ def only_value(source: Source, name: ast.Name) -> ast.expr | None:
 
 def unconditional_moves(source: Source) -> Iterator[tuple[str, object]]:
     """Each `.cuda()` or `.to("cuda:1")` under no `if` but a main guard, and its device."""
-    for call in ast.walk(source.tree):
-        if not isinstance(call, ast.Call) or not is_a_move(call) or call.keywords:
+    for call in source.calls:
+        device = call.args[0] if call.args else ast.Constant("cuda")
+        if not isinstance(device, ast.Constant) or not is_a_move(call) or call.keywords:
             continue
         branches = (n for n in source.ancestors(call) if isinstance(n, ast.If | ast.IfExp))
-        device = call.args[0] if call.args else ast.Constant("cuda")
-        if isinstance(device, ast.Constant) and all(
-            "__name__" in ast.unparse(n.test) for n in branches
-        ):
+        if all("__name__" in ast.unparse(branch.test) for branch in branches):
             yield call_text(source, call), device.value

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Finding, Help
 from samedevice.fixes import proof
@@ -131,10 +132,16 @@ class Search:
         known = {_place(f, patch.follow): p for p, f in state.open.items() if p not in targets}
         found = {known.pop(_place(f, _as_is), Problem()): f for f in run.report.findings}
         after = State(patch, run, found, (*state.steps, *batch))
-        # Past the end of the last run, findings are not the edit's doing.
-        if state.run.report.finished and depth < _LONGEST_CHAIN:
+        # Past the fault that ended the last run, findings are not the edit's doing.
+        ended_it = (
+            step.finding in state.run.report.errors and not step.finding.repair for step in batch
+        )
+        goes_further = not state.run.report.finished and any(ended_it)
+        if not goes_further and _spreads(batch, after, state):
+            return "other lines then need a cast too"
+        if not goes_further and depth < _LONGEST_CHAIN:
             after = self._settle(after, set(state.open), depth + 1)
-        return self._objection(state, after) or after
+        return self._objection(state, after, goes_further) or after
 
     def _require_repeatable(self, state: State) -> None:
         """A program that trips over its own earlier output fails with any edit."""
@@ -144,10 +151,10 @@ class Search:
             if not self._is_known_to_repeat:
                 self.gave_up = f"the program cannot run twice, even without an edit: {again.crash}"
 
-    def _objection(self, before: State, after: State) -> str | None:
+    def _objection(self, before: State, after: State, goes_further: bool) -> str | None:
         new = [finding for problem, finding in after.open.items() if problem not in before.open]
         errors = [finding for finding in new if finding.severity == "error"]
-        if errors and before.run.report.finished:
+        if errors and not goes_further:
             return f"it leads to a fault that no edit mends: {errors[0].message}"
         if objection := proof.lost_gpu_work(before.run, after.run):
             return objection
@@ -157,6 +164,19 @@ class Search:
             return None
         again = self._run(before.patch, "without those edits, to tell noise from a change")
         return proof.changed_values(before.run, after.run, again)
+
+
+def _spreads(batch: Sequence[Step], after: State, before: State) -> bool:
+    """Whether a cast upsets lines that had agreed on the old dtype, perhaps for its precision."""
+    casts = [step.finding for step in batch if step.finding.rule is Rule.DTYPE_MISMATCH]
+    # A report has one finding for a line, which may hide a second.
+    lines = {after.patch.follow(cast.origin or cast.site)[:2] for cast in casts}
+    new = (finding for problem, finding in after.open.items() if problem not in before.open)
+    return bool(casts) and any(
+        finding.rule is Rule.DTYPE_MISMATCH
+        and _as_is(finding.origin or finding.site)[:2] not in lines
+        for finding in new
+    )
 
 
 def _as_is(location: Location) -> tuple[str, int, int]:

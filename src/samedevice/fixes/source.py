@@ -23,6 +23,19 @@ class Source:
             child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)
         }
 
+    @functools.cached_property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self._parents if isinstance(node, ast.Call)]
+
+    @functools.cached_property
+    def _by_last_line(self) -> dict[int | None, list[Located]]:
+        """Outer nodes first."""
+        index: dict[int | None, list[Located]] = {}
+        for node in self._parents:
+            if isinstance(node, Located):
+                index.setdefault(node.end_lineno, []).append(node)
+        return index
+
     @staticmethod
     def of(location: Location) -> "Source | None":
         """None if the text is gone, or never was in a file."""
@@ -35,11 +48,10 @@ class Source:
         """
         start, end = (location.line, location.column), (location.end_line, location.end_column)
         found = None
-        for node in ast.walk(self.tree):  # outer nodes first
-            if isinstance(node, Located) and node.end_lineno == location.end_line:
-                span = self.locate(node)
-                if (span.line, span.column) <= start and (span.end_line, span.end_column) == end:
-                    found = node
+        for node in self._by_last_line.get(location.end_line, ()):
+            span = self.locate(node)
+            if (span.line, span.column) <= start and (span.end_line, span.end_column) == end:
+                found = node
         return found
 
     def locate(self, node: Located | ast.keyword, function: str = "") -> Location:

@@ -1,5 +1,6 @@
 """Notes what each layer returns, so that two runs can be compared even if they print nothing."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,6 +21,8 @@ def noting_layer_outputs() -> Iterator[list[LayerOutput]]:
     def note(layer: nn.Module, _: Any, output: Any) -> None:
         # Only torch's own layers, as an edit may turn a helper of the program's into a module.
         if len(noted) >= _MOST or not type(layer).__module__.startswith("torch.nn.modules."):
+            return
+        if threading.current_thread() is not threading.main_thread():  # their order varies
             return
         first = output[0] if isinstance(output, tuple) and output else output
         # Sparse, nested, meta and batched tensors give no plain number.

@@ -75,16 +75,16 @@ class Destinations:
     ) -> Iterator[Destination]:
         evident = [] if is_running else scope.evident_tensors()
         for reference in scope.references():
-            text, value = ast.unparse(reference), resolve(reference, values)
+            text, value = scope.spelling(reference), resolve(reference, values)
             if is_a(value, Tensor) and value.device == self._home:
-                if not scope.is_moved_later(text):
+                if not scope.is_moved_later(ast.unparse(reference)):
                     yield _named(f"{text}.device")
-            elif value is UNRESOLVED and text in evident:
+            elif value is UNRESOLVED and ast.unparse(reference) in evident:
                 yield _named(f"{text}.device", is_a_guess=not is_method)
 
     def _variables(self, scope: Scope, values: dict[str, Any]) -> Iterator[Destination]:
         for variable in scope.device_variables():
-            value, text = resolve(variable, values), ast.unparse(variable)
+            value, text = resolve(variable, values), scope.spelling(variable)
             if self._is_home(value) or (value is UNRESOLVED and "device" in text):
                 is_global = root_name(variable) in scope.global_names
                 yield _named(text, is_a_guess=value is UNRESOLVED)._replace(
