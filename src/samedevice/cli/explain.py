@@ -40,7 +40,7 @@ def _rule_named(word: str) -> Rule:
     name = re.sub(r"^\w*\[|\]:?$", "", word.strip()).lower().replace("_", "-")
     if name in list(Rule):
         return Rule(name)
-    close = [rule for rule in Rule if name and name in rule]
+    close = [str(rule) for rule in Rule if name and name in rule]
     close = close or difflib.get_close_matches(name, list(Rule), n=1)
     hint = f"did you mean {' or '.join(close[:3])}?" if close else "`samedevice explain` lists them"
     raise UsageError(f"no rule is named {word!r}; {hint}")

@@ -61,7 +61,7 @@ class Scope:
 
     def reads(self, reference: str | None) -> bool:
         """Whether the function, or else the file's top level, reads it anywhere."""
-        return reference in map(self.spelling, _read(self.function or self._source.tree))
+        return any(self.spelling(n) == reference for n in _read(self.function or self._source.tree))
 
     def is_moved_later(self, reference: str) -> bool:
         """Whether its device at the end of the function says nothing of its device here."""
