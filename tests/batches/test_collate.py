@@ -1,5 +1,6 @@
 import copy
 import pickle
+import traceback
 import warnings
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
 from pathlib import Path
@@ -165,6 +166,7 @@ def test_an_error_from_a_worker_keeps_its_attributes_and_names_the_index():
     error = refusal(loader, list)
     assert facts(error) == ("m.x", (1,), "ragged")
     assert "in the dataset: sample 4 (sample 5 of the list)" in str(error)
+    traceback.clear_frames(error.__traceback__)  # else the collector ends the worker, slowly
 
 
 def test_no_index_is_claimed_after_the_samples_were_reordered():

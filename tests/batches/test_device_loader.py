@@ -124,6 +124,28 @@ def test_a_subclass_keeps_one_state_and_sees_its_own_dataset():
     assert (loader.epochs, loader.seen_dataset) == (2, loader.dataset)
 
 
+def test_a_subclass_that_collates_by_itself_gets_our_collate():
+    class ByHand(DataLoader):
+        def __iter__(self):
+            return (self.collate_fn([self.dataset[n] for n in part]) for part in self.batch_sampler)
+
+    loader = ByHand([np.arange(2)[::-1]])
+    wrapped = DeviceLoader(loader, "cpu")
+    assert listed(wrapped) == [[[1, 0]]]
+    loader.collate_fn = len
+    assert list(wrapped) == [1]
+    wrapped.collate_fn = type
+    assert (list(copy.copy(wrapped)), list(loader)) == ([list], [1])
+
+
+def test_a_loader_outlives_a_virtual_gpu():
+    loader = DeviceLoader(DataLoader(range(4), 2), "cuda")
+    for _ in range(2):
+        with samedevice.check() as report:
+            assert [(batch + 1).tolist() for batch in loader] == [[1, 2], [3, 4]]
+        assert not report.findings
+
+
 def test_sampler_and_set_epoch():
     sampler = DistributedSampler(range(12), num_replicas=2, rank=1)
     loader = DeviceLoader(DataLoader(range(12), 4, drop_last=True), "cpu", sampler=sampler)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from samedevice import DeviceLoader
+from samedevice import DeviceLoader, virtual_gpus
 
 pytestmark = pytest.mark.cuda
 
@@ -102,6 +102,13 @@ def test_the_users_pinned_memory_is_never_read_after_the_call(monkeypatch):
     assert first.tolist() == second["ids"].tolist() == [1, 1]
     assert len(read_later) == 1
     assert buffer.data_ptr() not in read_later
+
+
+def test_a_loader_goes_from_a_virtual_gpu_to_a_real_one():
+    loader = DeviceLoader(DataLoader(range(2), 2), "cuda")
+    with virtual_gpus(1):
+        assert [batch.tolist() for batch in loader] == [[0, 1]]
+    assert [(batch.is_cuda, batch.tolist()) for batch in loader] == [(True, [0, 1])]
 
 
 def test_samples_that_are_on_the_gpu_already_are_not_pinned():

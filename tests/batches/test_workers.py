@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,7 +38,18 @@ def wrapped(dataset, batch_size=2, **options):
 
 
 def shared_blocks():
-    return Path("/proc/self/maps").read_text().count("/dev/shm/torch_")
+    maps = Path("/proc/self/maps").read_text()
+    return maps.count("/dev/shm/torch_") + maps.count("/memfd:samedevice")
+
+
+@pytest.fixture
+def small_dev_shm(monkeypatch):
+    def shared_bytes(size, real=memory.shared_bytes):
+        assert size < 100_000, "a worker would die of a bus error"
+        return real(size)
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    monkeypatch.setattr(memory, "shared_bytes", shared_bytes)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +60,10 @@ def nothing_is_left():
     assert shared_blocks() <= names
 
 
-def test_held_batches_stay_intact_in_bounded_shared_memory():
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_held_batches_stay_intact_in_bounded_shared_memory(monkeypatch, has_memfd):
+    if not has_memfd:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     before, held, most = shared_blocks(), [], 0
     for batch in wrapped(Rows(80)):
         held.append(batch)
@@ -110,19 +125,29 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
         list(wrapped(range(2), collate_fn=lambda _: threading.Lock()))
 
 
-@pytest.mark.parametrize("how", ["measured", "refused"])
-def test_without_room_in_shared_memory_batches_take_the_pipe(monkeypatch, how):
-    def refuse(size, shared_bytes=memory.shared_bytes):
-        if size > 4096:
-            raise RuntimeError("unable to allocate shared memory")
-        return shared_bytes(size)
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs anonymous files")
+def test_a_small_dev_shm_does_not_matter(small_dev_shm):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "shared memory")
+        assert torch.cat(list(wrapped(Rows())))[:, -1].tolist() == [*range(24)]
 
-    if how == "measured":
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    else:
-        monkeypatch.setattr(memory, "shared_bytes", refuse)
+
+def test_without_anonymous_files_a_small_dev_shm_means_the_pipe(small_dev_shm, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     with pytest.warns(UserWarning, match="--shm-size"):
         assert torch.cat(list(wrapped(Rows())))[:, -1].tolist() == [*range(24)]
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs anonymous files")
+def test_memory_that_the_system_refuses_means_the_pipe():
+    def limit_files(worker):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    with pytest.warns(UserWarning, match="through a pipe"):
+        batches = list(wrapped(Rows(), worker_init_fn=limit_files))
+    assert torch.cat(batches)[:, -1].tolist() == [*range(24)]
 
 
 @pytest.mark.parametrize("die", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(3)])

@@ -62,8 +62,9 @@ def twin_of(loader: DataLoader[Any], own: dict[str, Any], outfit: Outfit, apart:
     return _overlay(loader, own | hidden | ({"_iterator": None} if apart else {}))
 
 
-def set_own(twin: Any, name: str, value: Any) -> None:
-    twin._overlay_own[name] = value
+def own_attributes(twin: Any) -> dict[str, Any]:
+    own: dict[str, Any] = twin._overlay_own
+    return own
 
 
 def latest_iterator(twin: Any) -> Any:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from samedevice.compat.loaders import set_own
 from samedevice.data.feeding import devices
 from samedevice.data.feeding.delivery import Delivery
 from samedevice.data.feeding.drift import DriftWatch
@@ -61,7 +60,9 @@ class DeviceLoader:
         loader: Any = self.loader
         # By its type: a wrapper may pose as a DataLoader, as this one does.
         is_torchs = issubclass(type(loader), DataLoader)
-        self._feed = LoaderFeed(loader, self._order | self._options) if is_torchs else Feed(loader)
+        self._feed = LoaderFeed(loader, self._order) if is_torchs else Feed(loader)
+        for name, value in self._options.items():
+            setattr(self, name, value)
         self._deliveries: dict[torch.device, Delivery] = {}
         self._drift = DriftWatch()
         self._only_epoch: Epoch | None = None
@@ -111,8 +112,7 @@ class DeviceLoader:
             return self._is_done_for_accelerate()
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        is_collate_fn = name == "collate_fn" and isinstance(self._feed, LoaderFeed)
-        return getattr(self._feed if is_collate_fn else self._feed.loader, name)
+        return getattr(self._feed.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED:
@@ -121,7 +121,7 @@ class DeviceLoader:
         feed = vars(self).get("_feed")
         if is_option and isinstance(feed, LoaderFeed) and hasattr(self.loader, name):
             self._options[name] = value
-            set_own(feed.loader, name, value)
+            feed.set_option(name, value)
         else:
             super().__setattr__(name, _as_list(value) if name == "transforms" else value)
 

@@ -25,9 +25,9 @@ class Epoch:
         self._delivery = delivery
         self._transforms = transforms
         self._drift = drift
-        self._is_ours = feed.makes_own_batches(delivery.device)
         self._may_run_ahead = delivery.device.type == "cuda" and not feed.keeps_position
         self._batches: Iterator[Any] = feed.start(delivery.device)
+        self._is_ours = feed.makes_own_batches(delivery.device)
         self._count = 0
         self._ahead: Shipment | Exception | None = None
         self._drew_numbers = False
@@ -88,6 +88,10 @@ class Epoch:
                 raise RuntimeError(
                     f"the transform {_name(transform)} raised StopIteration"
                 ) from error
+            except Exception as error:
+                given = f"a {type(batch).__name__} on {self._delivery.device}"
+                error.add_note(f"in the transform {_name(transform)}, which was given {given}")
+                raise
             if batch is None:
                 raise TypeError(f"the transform {_name(transform)} must return the batch, not None")
         return batch

@@ -44,23 +44,34 @@ class LoaderFeed(Feed):
 
     def __init__(self, loader: DataLoader[Any], order: dict[str, Any]) -> None:
         super().__init__(loader)
+        self._own_collate_fn = False
         self._is_plain = loaders.iterates_plainly(loader)
         self._outfit = _Outfit(self.keeps_position)
         apart = bool(order) or not self.keeps_position
         self.loader = loaders.twin_of(loader, order, self._outfit, apart)
+        self._replace_default_collate()
 
-    @property
-    def collate_fn(self) -> Any:
-        return _collate_fn(self.loader)
+    def set_option(self, name: str, value: Any) -> None:
+        loaders.own_attributes(self.loader)[name] = value
+        self._own_collate_fn |= name == "collate_fn"
+
+    def _replace_default_collate(self) -> None:
+        if not self._own_collate_fn:
+            own = loaders.own_attributes(self.loader)
+            own.pop("collate_fn", None)
+            if self.loader.collate_fn is default_collate and self.loader.batch_sampler is not None:
+                own["collate_fn"] = collate
 
     def makes_own_batches(self, device: torch.device) -> bool:
-        stacks = self.loader.batch_sampler is not None and joiner_of(self.collate_fn) is not None
+        is_batched = self.loader.batch_sampler is not None
+        stacks = is_batched and joiner_of(self.loader.collate_fn) is not None
         # What comes from a worker is pinned anew, and the upload reads that.
         is_repinned = device.type == "cuda" and self.loader.num_workers > 0
         return self._is_plain and (stacks or is_repinned)
 
     def start(self, device: torch.device) -> Iterator[Any]:
         self._outfit.device = device
+        self._replace_default_collate()  # the loader's may have been set since
         loaders.drop_broken_workers(self.loader)
         if device.type == "cuda" and self.loader.pin_memory and self.loader.num_workers:
             with torch.cuda.device(device):  # the pinning thread would open the first GPU too
@@ -82,11 +93,6 @@ class LoaderFeed(Feed):
             traceback.clear_frames(error.__traceback__)
 
 
-def _collate_fn(loader: DataLoader[Any]) -> Any:
-    is_default = loader.collate_fn is default_collate and loader.batch_sampler is not None
-    return collate if is_default else loader.collate_fn
-
-
 class _Outfit:
     """What torch's iterator is made with. A subclass's `__iter__` sees none of it."""
 
@@ -96,7 +102,7 @@ class _Outfit:
         self.reader: Callable[[], Reader | None] = lambda: None
 
     def __call__(self, loader: DataLoader[Any]) -> dict[str, Any]:
-        collate_fn, workers = _collate_fn(loader), loader.num_workers
+        collate_fn, workers = loader.collate_fn, loader.num_workers
         to_gpu = self.device.type == "cuda"
         allocate = partial(memory.pinned, self.device) if to_gpu else Recycler()
         outfit: dict[str, Any] = {"collate_fn": Batcher(collate_fn, allocate, workers)}

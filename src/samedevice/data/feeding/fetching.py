@@ -128,7 +128,7 @@ class Batcher:
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
         except Exception as error:
-            if source := _source_of(samples):
+            if (source := _source_of(samples)) and source.indices:
                 error.add_note(f"while collating {describe_samples(*source)}")
             raise
 

@@ -8,13 +8,11 @@ batch that the user holds lies in a slab.
 import io
 import math
 import pickle
-import shutil
 import uuid
 import warnings
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +21,10 @@ from torch import Tensor
 
 from samedevice.data.batching import memory
 from samedevice.data.batching.memory import Allocate, Bytes, as_bytes
+from samedevice.data.feeding.slabs import Slab, new_slab
 
 _ALIGNMENT = 64
 _HEADER = _ALIGNMENT  # a slab's first byte is 1 from packing until it has been unpacked
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 # A tensor's first byte in the slab, its shape and its dtype.
@@ -60,7 +58,7 @@ class Sender:
         self._receiver = receiver
         self._worker = worker
         self._slabs: list[Bytes] = []
-        self._unsent: dict[int, Tensor] = {}
+        self._unsent: dict[int, Slab] = {}
 
     def send(self, make_batch: Callable[[Allocate], Any]) -> Parcel:
         slot = self._free_slot()
@@ -79,8 +77,8 @@ class Sender:
             return Parcel(Label(self._receiver, None, slab.tobytes(), places, structure))
         slab[0] = 1
         unsent = self._unsent.pop(slot, None)
-        new_slab = None if unsent is None else bytes(ForkingPickler.dumps(unsent))
-        return Parcel(Label(self._receiver, (self._worker, slot), new_slab, places, structure))
+        pickled = None if unsent is None else bytes(ForkingPickler.dumps(unsent))
+        return Parcel(Label(self._receiver, (self._worker, slot), pickled, places, structure))
 
     def _free_slot(self) -> int:
         slot = next((n for n, slab in enumerate(self._slabs) if not slab[0]), len(self._slabs))
@@ -91,8 +89,8 @@ class Sender:
         return slot
 
     def _enlarge(self, slot: int, size: int) -> bool:
-        if (slab := _new_slab(size)) is not None:
-            self._slabs[slot], self._unsent[slot] = slab.numpy(), slab
+        if (slab := new_slab(size)) is not None:
+            self._slabs[slot], self._unsent[slot] = slab.array, slab
         return slab is not None
 
 
@@ -108,14 +106,14 @@ class Receiver:
     def unpack(self, label: Label) -> Any:
         if label.slot is None:
             warnings.warn(
-                f"{_SHARED_MEMORY} has no room for the workers' batches, so they go through a "
-                "pipe, which is slower; give it more (in Docker: --shm-size) or use fewer workers",
+                "shared memory has no room for the workers' batches, so they go through a pipe, "
+                "which is slower; make room (in Docker: --shm-size) or use fewer workers",
                 stacklevel=1,
             )
             tensors = self._copy_out(np.frombuffer(label.slab or b"", np.uint8), label.places)
         else:
             if label.slab is not None:
-                self._slabs[label.slot] = pickle.loads(label.slab).numpy()
+                self._slabs[label.slot] = pickle.loads(label.slab)
             slab = self._slabs[label.slot]
             tensors = self._copy_out(slab, label.places)
             slab[0] = 0
@@ -164,16 +162,6 @@ class _Layout:
         start = self.size
         self.size += size + -size % _ALIGNMENT
         return start
-
-
-def _new_slab(size: int) -> Tensor | None:
-    # Some versions of torch hand out more than there is, and the first write kills the worker.
-    if _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free < 2 * size:
-        return None
-    try:
-        return memory.shared((size,), torch.uint8)  # the system fills it with zeros
-    except RuntimeError:
-        return None
 
 
 def _take_apart(batch: Any) -> tuple[bytes, list[Tensor]]:
