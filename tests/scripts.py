@@ -76,7 +76,17 @@ class Script:
                 return report, error
 
 
+def _backward_takes_a_wider_target():
+    with contextlib.suppress(RuntimeError):
+        given = torch.ones(1, requires_grad=True)
+        torch.nn.functional.huber_loss(given, torch.ones(1).double()).backward()
+        return True
+    return False
+
+
 SCRIPTS = {path.stem: Script(path) for path in sorted(FOLDER.glob("*.py"))}
+if _backward_takes_a_wider_target():  # newer releases do
+    del SCRIPTS["float64_target_in_backward"]
 FAULTY = {name: script for name, script in SCRIPTS.items() if script.expected}
 
 

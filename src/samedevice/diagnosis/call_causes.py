@@ -149,6 +149,19 @@ def _dtype(case: Case) -> Cause:
     )
 
 
+def _overflow(case: Case) -> Cause:
+    name = dtype_name(case.fault.dtype)
+    made = case.line(dtype=True) if case.culprit is not None else None
+    return Cause(
+        Rule.DTYPE_MISMATCH,
+        case.scene.site,
+        "",
+        Help("take the number from the tensor's dtype, as in `torch.finfo(x.dtype).min`"),
+        notes=(f"{name} came in at {brief(made)}",) if made else (),
+        headline=f"{case.function} is given a number that {name} cannot hold",
+    )
+
+
 def _autocast(case: Case) -> Cause:
     return Cause(
         Rule.UNSAFE_AUTOCAST,
@@ -209,6 +222,7 @@ CAUSES: dict[Symptom, Callable[[Case], Cause]] = {
     Symptom.LEGACY: _legacy,
     Symptom.NO_KERNEL: _no_kernel,
     Symptom.DTYPE: _dtype,
+    Symptom.OVERFLOW: _overflow,
     Symptom.AUTOCAST: _autocast,
     Symptom.NOT_A_LEAF: _not_a_leaf,
     Symptom.NO_PARAMETERS: _no_parameters,

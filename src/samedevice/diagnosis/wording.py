@@ -20,6 +20,7 @@ _FUNCTION_NAMES = {
     "set_generator_state": "set_state",
     **{"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"},
     **{"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/=", "__eq__": "==", "__and__": "&"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!=", "__or__": "|"},
 }
 
 

@@ -1,5 +1,6 @@
 """Of tensors whose dtypes a call refuses, which are wrong, and what they should be."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -59,8 +60,19 @@ def too_narrow(call: Call, text: str) -> Fault | None:
     """A number that half precision cannot hold, such as -1e9, or a bfloat16 tensor for NumPy."""
     if not re.search("Half|BFloat16", text) or not call.tensors:
         return None
-    is_numpy = call.name == "numpy"
-    return Fault(Symptom.DTYPE, call, call.tensors[:1], dtype=torch.float32, curable=is_numpy)
+    if call.name == "numpy":
+        return Fault(Symptom.DTYPE, call, call.tensors[:1], dtype=torch.float32)
+    dtype = torch.bfloat16 if "BFloat16" in text else torch.float16
+    if not any(overflows(value, dtype) for value in (*call.args, *call.kwargs.values())):
+        return Fault(Symptom.DTYPE, call, call.tensors[:1], dtype=torch.float32, curable=False)
+    # A mask's fill only has to be huge. Any other number may have been meant as it is.
+    caveat = None if call.name.startswith("masked_fill") else "the number was cut down to fit"
+    culprits = [tensor for tensor in call.tensors if tensor.dtype is dtype][:1]
+    return Fault(Symptom.OVERFLOW, call, culprits, dtype=dtype, caveat=caveat)
+
+
+def overflows(value: object, dtype: torch.dtype) -> bool:
+    return isinstance(value, int | float) and torch.finfo(dtype).max < abs(value) < math.inf
 
 
 def refused_in_backward(call: Call) -> Fault | None:

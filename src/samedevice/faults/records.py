@@ -22,6 +22,7 @@ class Symptom(Enum):
     NO_KERNEL = auto()
     DTYPE = auto()
     DTYPE_IN_BACKWARD = auto()
+    OVERFLOW = auto()
     AUTOCAST = auto()
     NOT_A_LEAF = auto()
     NO_PARAMETERS = auto()

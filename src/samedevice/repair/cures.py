@@ -1,5 +1,6 @@
 """A cure for each symptom. They know tensors only by `.device` and `.to`, real or virtual."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samedevice.data.collation import collate
+from samedevice.faults.dtypes import overflows
 from samedevice.faults.optimizers import misplaced_state
 from samedevice.faults.placement import follows_from_a_repair
 from samedevice.faults.records import Fault, Symptom
@@ -51,6 +53,17 @@ def _changing_culprits(fault: Fault, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _cast(fault: Fault, _: Device) -> Any:
     return _changing_culprits(fault, lambda tensor: tensor.to(fault.dtype))
+
+
+def _clamp_numbers(fault: Fault, _: Device) -> Any:
+    call, dtype = fault.call, fault.dtype
+    assert dtype is not None
+
+    def clamp(value: Any) -> Any:
+        return math.copysign(torch.finfo(dtype).max, value) if overflows(value, dtype) else value
+
+    kwargs = {word: clamp(value) for word, value in call.kwargs.items()}
+    return replace(call, args=tuple(map(clamp, call.args)), kwargs=kwargs).run()
 
 
 def _use_host_copy(fault: Fault, device: Device) -> Any:
@@ -150,6 +163,7 @@ CURES = {
     Symptom.LEGACY: Cure(_construct_then_move, "built the tensor, then moved it"),
     Symptom.NO_KERNEL: Cure(_run_on_host, "ran the call on the CPU"),
     Symptom.DTYPE: Cure(_cast, "cast for each call"),
+    Symptom.OVERFLOW: Cure(_clamp_numbers, "used the dtype's largest number instead"),
     Symptom.AUTOCAST: Cure(_leave_autocast, "ran the loss outside autocast"),
     Symptom.NOT_A_LEAF: Cure(_make_leaves, "made the moved tensor a leaf"),
     Symptom.OPTIMIZER_STATE: Cure(_move_state, "moved the state to its parameters"),

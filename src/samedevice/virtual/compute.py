@@ -244,7 +244,9 @@ def _finish(call: Call, place: Place, result: Any) -> None:
     mixes_on_host = place is HOST and len(call.tensors) > 1 and call.targets
     if not is_new and not mixes_on_host:
         return
-    histories = by_relevance(call.tensors, [seen(tensor) for tensor in call.tensors])
+    # An index may stay on the host, wherever the tensor that it selects from belongs.
+    sources = call.tensors[:1] if call.name == "__getitem__" else call.tensors
+    histories = by_relevance(sources, [seen(tensor) for tensor in sources])
     if is_new:
         tag_results(result, place, histories, call.name)
     elif call.name not in ("copy_", "__setitem__"):
