@@ -18,6 +18,7 @@ _NOT_SIMULATED = (
     " list_gpu_processes make_graphed_callables graph graph_pool_handle CUDAGraph ExternalStream"
     " caching_allocator_alloc current_blas_handle current_solver_handle cudart"
     " get_allocator_backend host_memory_stats host_memory_stats_as_nested_dict"
+    " get_num_locality_domains is_localization_supported"
 )
 # These tune or flush something that a virtual GPU does not have.
 _WITHOUT_EFFECT = (
@@ -148,10 +149,11 @@ def simulate_facade(machine: Machine) -> None:
     patches.replace(*seams.MEMORY_SNAPSHOT, _refusal("A snapshot of the caching allocator"))
     if not torch.backends.cuda.is_built():  # torch asks whenever a collective fails
         patches.replace(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
-    for name in filter(vars(torch.cuda).__contains__, _NOT_SIMULATED.split()):
-        target = getattr(torch.cuda, name)
-        door = Seam(target, "__new__") if isinstance(target, type) else Seam(torch.cuda, name)
-        patches.replace(*door, _refusal(f"torch.cuda.{name}"))
+    for name in _NOT_SIMULATED.split():
+        home = torch.cuda if hasattr(torch.cuda, name) else torch.cuda.memory
+        if target := getattr(home, name, None):
+            door = Seam(target, "__new__") if isinstance(target, type) else Seam(home, name)
+            patches.replace(*door, _refusal(f"{home.__name__}.{name}"))
     # Whatever else needs the driver, from Python or from C++, comes through here.
     patches.replace(*seams.CUDA_INIT, _refusal("This use of the CUDA driver"))
 
