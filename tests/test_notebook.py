@@ -7,8 +7,6 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs no GPU")
-
 MODEL = """\
 import torch
 class Net(torch.nn.Module):
@@ -49,6 +47,8 @@ def fresh(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def notebook(fresh):
+    if torch.cuda.device_count():
+        pytest.skip("needs a machine without a GPU")
     assert "1 virtual GPU" in fresh.run("%load_ext samedevice").out
     assert fresh.run(MODEL).success
     return fresh
@@ -110,6 +110,15 @@ def test_reloading_keeps_the_gpu_and_unloading_ends_it(notebook):
     after = notebook.run("%unload_ext samedevice\nx.is_cuda, torch.cuda.is_available()")
     assert after.result == (False, False)
     assert "not found" in notebook.run("%%samedevice\n1").err
+
+
+@pytest.mark.cuda
+def test_a_machines_own_gpu_is_used(fresh):
+    assert "the machine's GPUs" in fresh.run("%load_ext samedevice").out
+    fresh.run(MODEL)
+    assert "error[unregistered-tensor]" in fresh.run("model(x)").err
+    assert "1 error; the cell ran to its end on real" in fresh.run("%%samedevice\nmodel(x);").err
+    assert "has real GPUs" in fresh.run("%%samedevice --virtual-gpus 2\npass").err
 
 
 def test_the_configuration_is_obeyed(fresh, tmp_path):
