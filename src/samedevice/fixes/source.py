@@ -3,6 +3,8 @@
 import ast
 import functools
 import linecache
+import os
+import threading
 import warnings
 from collections.abc import Iterator
 
@@ -10,6 +12,8 @@ from samedevice.findings.location import Location
 
 Located = ast.expr | ast.stmt
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_parsing: dict[int, "threading.RLock"] = {}
 
 
 class Source:
@@ -39,7 +43,10 @@ class Source:
     @staticmethod
     def of(location: Location) -> "Source | None":
         """None if the text is gone, or never was in a file."""
-        return _parse(location.path, "".join(linecache.getlines(location.path)))
+        text = "".join(linecache.getlines(location.path))
+        # Python 3.11 can raise SystemError if two threads parse at once. A fork gets a new lock.
+        with _parsing.setdefault(os.getpid(), threading.RLock()):
+            return _parse(location.path, text)
 
     def node_at(self, location: Location) -> Located | None:
         """The smallest node that ends where `location` does and covers it.

@@ -78,10 +78,8 @@ def _moved_by_the_caller(
     returns = [n.value for n in ast.walk(function or call) if isinstance(n, ast.Return)]
     if not returns or any(value is None or isinstance(value, ast.Tuple) for value in returns):
         return ()
-    callers = (find_node(line) for line in lines[1:])
-    name = getattr(function, "name", None)
-    caller = next((found for found in callers if found and called_name(found[1]) == name), None)
-    if caller is None:
+    caller = find_node(lines[1]) if function and lines[1:] else None
+    if caller is None or called_name(caller[1]) != getattr(function, "name", None):
         return ()
     offers = _moved_in_call(caller[0], [caller[1]], destinations)
     is_sure = is_returned(source, getattr(source.statement(call), "value", call))
