@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import samedevice
 
@@ -63,3 +64,31 @@ def test_the_users_line_is_found_above_a_deep_stack(library):
         library["add"](torch.ones(3).cuda(), torch.ones(3), depth=40)
     [finding] = report.findings
     assert (finding.site.package, finding.user_site.path) == ("library", __file__)
+
+
+class Boxed(torch.Tensor):
+    """Built as quantised weights are."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        box = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        box.inner = inner
+        return box
+
+    @classmethod
+    def __torch_dispatch__(cls, func, kinds, args=(), kwargs=None):
+        result = func(*tree_map_only(cls, lambda box: box.inner, args), **(kwargs or {}))
+        return tree_map_only(torch.Tensor, cls, result)
+
+
+@pytest.mark.parametrize("box", [lambda x: Boxed(x.cuda(1)), lambda x: Boxed(x).cuda(1).double()])
+def test_a_wrapper_subclass_is_on_the_gpu_with_what_it_wraps(box):
+    with samedevice.virtual_gpus(2):
+        boxed, weight = box(torch.ones(2)), torch.full((2,), 3.0, device=1, requires_grad=True)
+        product = boxed * weight
+        product.sum().backward()
+        assert product.device == weight.grad.device == weight.device
+        assert (product.inner + boxed.inner + weight).tolist() == [7, 7]
+        with pytest.raises(RuntimeError, match="same device"):
+            boxed + torch.ones(2)

@@ -21,6 +21,7 @@ RUN_ENGINE = Seam(torch.autograd, "_engine_run_backward")
 NEXT_BATCH = Seam(_BaseDataLoaderIter, "__next__")
 COLLATE = Seam(collate, "collate")
 NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")  # type: ignore[attr-defined]
+MAKE_WRAPPER = Seam(torch.Tensor, "_make_wrapper_subclass")
 GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")
 ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")

@@ -24,6 +24,7 @@ from samedevice.virtual.operators import Judge
 from samedevice.virtual.precedents import NUMBERS, OPTIONS, Precedents, UnusualError, traits
 from samedevice.virtual.tags import Block, seen, tag, tag_results
 from samedevice.virtual.widening import lacking_dtype, run_widened, with_wide_statistics
+from samedevice.virtual.wrappers import tag_wrapped
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
 from samedevice.watch.history import (
     HOST,
@@ -169,6 +170,7 @@ class Compute:
                 if undecided or dtype_of(call.tensors[0]) in _suspects(call.name):
                     scopes.enter_context(Judge())
                 result = self._run_as(leader, call)
+            tag_wrapped(result)
             if self._machine.in_bad_fork and _launched_a_kernel(result):
                 raise AcceleratorError(messages.KERNEL_AFTER_FORK)
             if call.name in WITH_STATISTICS:

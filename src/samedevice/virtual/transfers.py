@@ -9,6 +9,7 @@ from samedevice.compat.tensors import holder_of, parse_to, unwatched
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, is_gpu
 from samedevice.virtual.tags import seen, tag, tag_results
+from samedevice.virtual.wrappers import tag_wrapped
 from samedevice.watch.calls import Args, Kwargs
 from samedevice.watch.constructors import legacy_name
 from samedevice.watch.history import (
@@ -39,6 +40,8 @@ def transfer(
         tag(holder, transferred(tensor, before, place, event, copied))
         if copied.grad_fn is not None:
             copied.grad_fn.register_hook(_copy_gradient)
+    if type(copied) is not Tensor and is_gpu(place):
+        tag_wrapped(copied)
     if place is HOST and options.get("non_blocking"):
         holder.pinned = True
     return copied
@@ -72,6 +75,8 @@ class Transfers:
                 tag_results(result, HOST, [before], operation)
                 result = stay_on_host(result, target, operation)
             tag_results(result, before.place, [before], operation)
+            if type(result) is not Tensor and is_gpu(place):
+                tag_wrapped(result)
             return result
         if self._machine.careful and is_gpu(before.place):
             self._machine.initialize()  # which a forked child cannot

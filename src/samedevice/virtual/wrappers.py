@@ -1,0 +1,35 @@
+"""Tensor subclasses that wrap other tensors and compute in `__torch_dispatch__`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from samedevice.compat import seams
+from samedevice.compat.tensors import holder_of
+from samedevice.virtual.machine import Machine, is_gpu
+from samedevice.virtual.tags import tag, tag_results
+from samedevice.watch.calls import tensors_in
+from samedevice.watch.history import UNSURE, History, Kind, placing
+
+
+def simulate_wrappers(machine: Machine) -> None:
+    def make(original: Any, /, *args: Any, **options: Any) -> Any:
+        device = options.get("device")
+        place = machine.place_of(device) if device is not None and machine.watch.is_on else None
+        if place is None or not is_gpu(place):
+            return original(*args, **options)
+        wrapper = original(*args, **{**options, "device": "cpu"})
+        event = placing(Kind.MADE, type(wrapper).__name__, device)
+        tag(holder_of(wrapper), History(place, event, options.get("dtype"), event))
+        return wrapper
+
+    patches, seam = machine.watch.patches, seams.MAKE_WRAPPER
+    patches.set(*seam, staticmethod(patches.wrapped(getattr(*seam), make)))
+
+
+def tag_wrapped(result: Any) -> None:
+    """For a result on a GPU. Its parts were made out of our sight, and some may be on the host."""
+    for tensor in tensors_in([result]):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            slots = (getattr(tensor, name, None) for name in getattr(tensor, "__slots__", ()))
+            tag_results([*vars(tensor).values(), *slots], UNSURE, [], type(tensor).__name__)
