@@ -150,10 +150,17 @@ def test_memory_that_the_system_refuses_means_the_pipe():
     assert torch.cat(batches)[:, -1].tolist() == [*range(24)]
 
 
+class Generating(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("cls", [DataLoader, Generating])
 @pytest.mark.parametrize("die", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(3)])
-def test_a_dead_worker_is_an_error_that_names_the_sample(die):
+def test_a_dead_worker_is_an_error_that_names_the_sample(die, cls):
     # The delay lets the main process wait inside the loader when the signal comes.
-    epoch = iter(wrapped(Rows(at_nine=lambda: (threading.Event().wait(0.3), die())), 10))
+    rows = Rows(at_nine=lambda: (threading.Event().wait(0.5), die()))
+    epoch = iter(DeviceLoader(cls(rows, 10, num_workers=2), "cpu"))
     with pytest.raises(RuntimeError, match="worker 0 died while reading sample 9"):
         list(epoch)
     assert not multiprocessing.active_children()
@@ -259,3 +266,15 @@ def test_ctrl_c_while_waiting_ends_the_workers_though_the_traceback_is_kept():
         signal.signal(signal.SIGINT, handler)
     assert kept.tb is not None
     assert not multiprocessing.active_children()
+
+
+def test_ctrl_c_in_a_transform_ends_the_workers_and_the_epoch():
+    def interrupted(batch):
+        raise KeyboardInterrupt
+
+    epoch = iter(DeviceLoader(Generating(Rows(), num_workers=1), "cpu", interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        next(epoch)
+    assert not multiprocessing.active_children()
+    with pytest.raises(RuntimeError, match="ended by KeyboardInterrupt"):
+        next(epoch)

@@ -88,7 +88,9 @@ class Stream:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other.lane == self.lane
+        if not isinstance(other, Stream):
+            return False
+        return other.lane == self.lane and other._detector is self._detector
 
     def __hash__(self) -> int:
         return hash(self.lane)

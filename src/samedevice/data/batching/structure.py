@@ -12,6 +12,7 @@ from samedevice.data.batching.errors import Kind, Misfit, type_name
 from samedevice.data.batching.fields import FieldPath
 from samedevice.data.batching.memory import Allocate
 from samedevice.data.batching.options import PerField
+from samedevice.objects.layout import per_type
 
 _TEXT, _NUMERIC, _MAPPING, _SEQUENCE = "text", "a number or an array", "a mapping", "a sequence"
 _FAMILIES = {_TEXT: (str, bytes), _NUMERIC: STACKABLE, _MAPPING: Mapping, _SEQUENCE: Sequence}
@@ -114,6 +115,7 @@ class Assembly:
         return batch
 
 
+@per_type
 def _family(cls: type) -> str | None:
     for family, members in _FAMILIES.items():
         if issubclass(cls, members):  # type: ignore[arg-type]

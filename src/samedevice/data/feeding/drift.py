@@ -27,7 +27,7 @@ class DriftWatch:
                     self._dtypes[path] = tensor.dtype
             elif len(self._reported) < _MOST_WARNINGS:
                 self._reported.add(path)
-                warnings.warn(_notice(path, before, tensor.dtype, number), stacklevel=3)
+                warnings.warn(_notice(path, before, tensor.dtype, number), stacklevel=4)
 
 
 def _notice(path: FieldPath, before: torch.dtype, now: torch.dtype, number: int) -> str:

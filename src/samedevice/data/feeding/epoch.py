@@ -40,6 +40,15 @@ class Epoch:
         return len(self._feed.loader)
 
     def __next__(self) -> Any:
+        try:
+            return self._next()
+        except Exception:
+            raise
+        except BaseException as interruption:  # a batch may have been lost on the way
+            self._end(interruption, type(interruption).__name__)
+            raise
+
+    def _next(self) -> Any:
         shipment = self._take()
         batch = self._delivery.receive(shipment)
         self._drift.see(batch, self._count)
@@ -70,15 +79,19 @@ class Epoch:
         except StopIteration:
             self._batches = iter(())  # which frees the workers' shared memory
             raise
-        except BaseException as error:
-            if is_worker_death(error) or not isinstance(error, Exception):
-                self._ended_by = "a dead worker" if is_worker_death(error) else type(error).__name__
-                self._feed.abandon(self._batches, error)
-                self._batches = iter(())
+        except Exception as error:
+            if is_worker_death(error):
+                self._end(error, "a dead worker")
             self._feed.detach(error)
             raise
         self._drew_numbers = before is not None and before != _random_state()
         return self._delivery.send(batch, self._is_ours, will_change=bool(self._transforms))
+
+    def _end(self, error: BaseException, cause: str) -> None:
+        self._ended_by, self._ahead = cause, None
+        self._feed.abandon(self._batches, error)
+        self._batches = iter(())
+        self._feed.detach(error)
 
     def _transformed(self, batch: Any) -> Any:
         for transform in self._transforms:

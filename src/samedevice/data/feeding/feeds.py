@@ -85,7 +85,7 @@ class LoaderFeed(Feed):
                 if (index := int(reader.progress[worker])) != IDLE:
                     sample = describe_sample(reader.dataset, index)
                     error.add_note(f"worker {worker} died while reading {sample}")
-        loaders.stop_workers(self.loader, iterator)
+        loaders.stop_workers(self.loader, batches)  # those behind a subclass end when let go of
 
     def detach(self, error: BaseException) -> None:
         # Torch raises a worker's error in a cycle of references, which keeps the workers alive.

@@ -24,8 +24,9 @@ class Slab:
 
 def new_slab(size: int) -> Slab | None:
     """None if the system has no room."""
+    can_be_anonymous = hasattr(os, "memfd_create") and hasattr(mmap, "MAP_POPULATE")
     try:
-        return _AnonymousSlab(size) if hasattr(os, "memfd_create") else _TorchSlab(size)
+        return _AnonymousSlab(size) if can_be_anonymous else _TorchSlab(size)
     except (OSError, RuntimeError):
         return None
 
