@@ -13,7 +13,7 @@ RULES_WITHOUT_EDITS = {
 }
 # Only the author can choose the cure, or no line of the script can name the device.
 LEFT_ALONE = {
-    *("byte_image", "byte_mask_as_target", "narrow_index_or_mask", "mask_overflows_half"),
+    *("byte_image", "byte_mask_as_target", "narrow_index_or_mask"),
     *("distribution_attribute", "layer_in_forward", "layer_in_forward_moved"),
     *("model_never_moved", "model_sent_to_cpu"),
 }

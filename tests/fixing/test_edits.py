@@ -128,7 +128,7 @@ EDITS = {
                  return row
          net = nn.Linear(2, 2).cuda()
          for rows in torch.utils.data.DataLoader(Rows([0]), pin_memory=True):
-        +    rows = rows.cuda()
+        +    rows = rows.to(next(net.parameters()).device)
              net(rows)
     """,
     "an early cast would lose the gaps, which nothing prints": """

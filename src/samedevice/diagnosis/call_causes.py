@@ -159,6 +159,7 @@ def _overflow(case: Case) -> Cause:
         Help("take the number from the tensor's dtype, as in `torch.finfo(x.dtype).min`"),
         notes=(f"{name} came in at {brief(made)}",) if made else (),
         headline=f"{case.function} is given a number that {name} cannot hold",
+        remedies=casts.fill_that_fits(case),
     )
 
 

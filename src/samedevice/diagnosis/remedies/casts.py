@@ -12,7 +12,7 @@ from samedevice.diagnosis.remedies.uses import failing_line, operands, running_l
 from samedevice.diagnosis.wording import dtype_name
 from samedevice.fixes import edits, losses
 from samedevice.fixes.edits import Edits
-from samedevice.fixes.source import Source, called_name, find_node, keyword_of
+from samedevice.fixes.source import Source, called_name, find_node, keyword_of, root_name
 from samedevice.fixes.statements import imported
 from samedevice.objects.walk import is_a
 from samedevice.watch.history import Kind, history_of
@@ -90,6 +90,22 @@ def _at_use(case: Case, call: str) -> Edits:
     else:
         nodes = [use.node for use in line.uses(is_related)]
     return tuple(edit for node in nodes for edit in edits.append_call(line.source, node, call))
+
+
+def fill_that_fits(case: Case) -> Offers:
+    """For a mask's `-1e9`, which only has to be huge."""
+    found = find_node(case.scene.site)
+    if not found or not isinstance(call := found[1], ast.Call) or len(call.args) != 2:
+        return ()
+    source, fill = found[0], call.args[1]
+    tensor = edits.receiver_of(call, "masked_fill", "masked_fill_")
+    name, missing = imported(source, "torch")
+    is_literal = isinstance(getattr(fill, "operand", fill), ast.Constant)
+    if tensor is None or not root_name(tensor) or not is_literal or missing or not name:
+        return ()
+    end = "min" if ast.unparse(fill).startswith("-") else "max"
+    change = edits.rewrite(source, fill, f"{name}.finfo({source.text(tensor)}.dtype).{end}")
+    return offer("take the number from the tensor's dtype", change)
 
 
 def exact_product(case: Case) -> Offers:

@@ -63,12 +63,10 @@ class Destinations:
         blind = [] if is_running or tensors else _of_first_parameter(scope)
         if is_method:
             return [*used, *tensors, *models, *others, *blind]
-        others += [
-            *self._set_later(source, node, values),
-            *([] if holder else self._outright(source)),
-        ]
+        others += self._set_later(source, node, values)
         # Data follows a model, and not the other way round.
-        return [*used, *(others + tensors if for_a_layer else tensors + others), *models, *blind]
+        middle = [*others, *models, *tensors] if for_a_layer else [*tensors, *others, *models]
+        return [*used, *middle, *([] if holder else self._outright(source)), *blind]
 
     def _of_tensors(
         self, scope: Scope, values: dict[str, Any], is_running: bool, is_method: bool
@@ -95,8 +93,8 @@ class Destinations:
         for name in scope.local_names:
             model = values.get(name)
             first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-            if first is not None and first.device == self._home:
-                yield _named(f"next({name}.parameters()).device", is_a_guess=name != "self")
+            if first is not None and first.device == self._home and not scope.is_moved_later(name):
+                yield _named(f"next({name}.parameters()).device")
 
     def _set_later(
         self, source: Source, node: ast.AST, values: dict[str, Any]
