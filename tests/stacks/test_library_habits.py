@@ -18,8 +18,8 @@ class Tally(torch.nn.Module):
         self.add_state()
 
     def add_state(self):
-        self.defaults = {'total': torch.zeros(3)}
-        self.total = self.defaults['total'].clone()
+        self.total = torch.zeros(3)
+        self.defaults = {'total': self.total.clone()}
 
     def _apply(self, convert):
         self.total, self.defaults['total'] = map(convert, (self.total, self.defaults['total']))

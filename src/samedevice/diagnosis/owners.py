@@ -77,8 +77,15 @@ def find_owner(culprit: Tensor, registry: Registry) -> InHidden | InLayer | InOp
         own = history_of(tensor)
         return own is not None and own.placed in events and tensor.device == culprit.device
 
+    awaiting = {id(t) for layer in registry.modules for t in _awaiting_a_move(layer, registry)}
+
+    def is_kept_copy(tensor: Tensor) -> bool:
+        """A metric resets its state from copies, and may no longer hold the culprit."""
+        own = history_of(tensor) if id(tensor) in awaiting else None
+        return own is not None and own.placed.root in events
+
     hidden = [(model, member) for model in registry.models for member in hidden_members(model)]
-    for matches in (is_itself, is_ancestor):
+    for matches in (is_itself, is_ancestor, is_kept_copy):
         owners = chain(
             (InHidden(m, h, t) for m, h in hidden for t in _held(h, registry) if matches(t)),
             _in_layers(registry, matches),
