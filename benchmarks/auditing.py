@@ -1,13 +1,15 @@
 """Time `audit` on folders of .npy files, which are made in a temporary folder and then deleted.
 
-python benchmarks/auditing.py [--pairs 18000] [--scans 4000]     # needs 2.1 GB of disk; Unix only
+python benchmarks/auditing.py [--pairs 18000] [--scans 2000]     # needs 1 GB of disk; Unix only
 
-The files are in the page cache, so this measures the audit and not the disk.
+The files are in the page cache, so this measures the audit and not the disk. Beyond the first 2,000
+pairs, files are hard links to those.
 """
 
 import argparse
 import io
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -21,6 +23,7 @@ from samedevice import audit
 
 ROUNDS = 5
 PLANTED = 7
+DISTINCT = 2000
 
 
 def npy(array):
@@ -37,27 +40,37 @@ def write_pairs(folder, pairs, side):
     for kind, content in (("image", npy(image)), ("mask", npy(mask))):
         (folder / f"{kind}s").mkdir()
         for number in range(pairs):
-            (folder / f"{kind}s/{kind}_{number}.npy").write_bytes(content)
+            path = folder / f"{kind}s/{kind}_{number}.npy"
+            if number < DISTINCT:
+                path.write_bytes(content)
+            else:
+                path.hardlink_to(path.with_name(f"{kind}_{number % DISTINCT}.npy"))
     odd = [folder / f"images/image_{n}.npy" for n in random.choice(pairs, PLANTED, replace=False)]
     for path in odd:
+        path.unlink()
         path.write_bytes(npy(image.astype(np.float32) / 7))
     return set(map(str, odd))
 
 
+def cpu_seconds():
+    """Of this process and of its workers."""
+    return sum(os.times()[:4])
+
+
 def measure(folder, headers_only, start_method):
-    """For a fresh process: the files named, seconds, and the peak memory of it and of a worker."""
+    """For a fresh process: the files named, two times, and its peak memory and a worker's."""
     multiprocessing.set_start_method(start_method, force=True)
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), cpu_seconds()
     report = audit(folder, headers_only=headers_only)
-    seconds = time.perf_counter() - start
+    times = time.perf_counter() - start, cpu_seconds() - cpu_start
     named = {sample.files[0] for finding in report.findings for sample in finding.samples}
     per_megabyte = 1e6 if sys.platform == "darwin" else 1e3
     users = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    return named, seconds, *(resource.getrusage(who).ru_maxrss / per_megabyte for who in users)
+    return named, *times, *(resource.getrusage(who).ru_maxrss / per_megabyte for who in users)
 
 
 def scaling(pairs):
-    print("small files   mode        named      time    a file  peak, main   worker")
+    print("small files   mode        named      time  CPU a file  peak, main   worker")
     spawn = multiprocessing.get_context("spawn")
     start_method = multiprocessing.get_start_method()
     for count in (pairs, 10 * pairs):
@@ -66,11 +79,11 @@ def scaling(pairs):
             for mode in ("headers", "values"):
                 with ProcessPoolExecutor(1, spawn) as process:
                     job = process.submit(measure, folder, mode == "headers", start_method)
-                    named, seconds, main, worker = job.result()
+                    named, seconds, cpu, main, worker = job.result()
                 assert named == planted, named ^ planted
                 print(
                     f"{2 * count:<14,}{mode:<9}{len(named):>3} of {PLANTED}{seconds:>8.2f} s"
-                    f"{seconds / (2 * count) * 1e6:>7.1f} us{main:>9.0f} MB{worker:>6.0f} MB"
+                    f"{cpu / (2 * count) * 1e6:>9.1f} us{main:>9.0f} MB{worker:>6.0f} MB"
                 )
 
 
@@ -98,7 +111,7 @@ def against_numpy(pairs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--pairs", type=int, default=18_000, help="of small files, then ten times")
-    parser.add_argument("--scans", type=int, default=4_000, help="pairs of the real size")
+    parser.add_argument("--scans", type=int, default=2_000, help="pairs of the real size")
     options = parser.parse_args()
     scaling(options.pairs)
     against_numpy(options.scans)
