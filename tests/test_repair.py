@@ -5,6 +5,7 @@ computed on the host, or copied.
 """
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -206,7 +207,9 @@ def first(report):
 
 
 # The null runtime has no NCCL, and a child cannot use CUDA that this process has started.
-ON_CUDA = [name for name in FAULTY if "worker" not in name and "parallel" not in name]
+# Only a virtual GPU looks for races.
+VIRTUAL_ONLY = re.compile(r"^parallel|num_workers|Stream\(|non_blocking=True")
+ON_CUDA = [n for n in FAULTY if not VIRTUAL_ONLY.search(n + FAULTY[n].path.read_text())]
 
 
 @pytest.mark.cuda

@@ -194,3 +194,11 @@ def test_hardware_trains_to_the_virtual_gpus_values(build):
     torch.testing.assert_close(
         trained(build, torch.optim.SGD, "cuda"), virtual, rtol=1e-3, atol=1e-4
     )
+
+
+def test_memory_follows_a_resize():
+    with samedevice.virtual_gpus():
+        x = torch.empty(0, device="cuda").resize_(100)
+        assert torch.cuda.memory_allocated() == 400
+        x.untyped_storage().resize_(0)
+        assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (0, 400)

@@ -22,7 +22,7 @@ from samedevice.virtual.generators import with_checked_generator
 from samedevice.virtual.machine import AcceleratorError, Gpu, Machine, NotSimulatedError, is_gpu
 from samedevice.virtual.operators import Judge
 from samedevice.virtual.precedents import NUMBERS, OPTIONS, Precedents, UnusualError, traits
-from samedevice.virtual.tags import Block, seen, tag, tag_results
+from samedevice.virtual.tags import Block, recount, seen, tag, tag_results
 from samedevice.virtual.widening import lacking_dtype, run_widened, with_wide_statistics
 from samedevice.virtual.wrappers import tag_wrapped
 from samedevice.watch.calls import Args, Call, Kwargs, Runner, name_of, tensors_in
@@ -71,6 +71,8 @@ class Compute:
         name, machine = name_of(func), self._machine
         if name in functions.ALWAYS_ASKED or name in WITH_STATISTICS or custom_operator_name(func):
             return self.run_carefully
+        if name in ("resize_", "resize_as_"):
+            return self._resize
         suspects, by_precedent = _suspects(name), self._run_by_precedent
 
         def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -178,6 +180,11 @@ class Compute:
         if call.name in functions.HOST_RESULTS:
             tag_results(result[functions.HOST_RESULTS[call.name]], HOST, histories, call.name)
         _finish(call, place, result)
+        return result
+
+    def _resize(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = self.run_carefully(func, args, kwargs)
+        recount(holder_of(result))
         return result
 
     def _run_as(self, leader: History, call: Call) -> Any:

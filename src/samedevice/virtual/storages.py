@@ -8,7 +8,7 @@ from torch import UntypedStorage
 from samedevice.compat.collector import shielded
 from samedevice.compat.tensors import real_storage_device
 from samedevice.virtual.machine import Machine, is_gpu
-from samedevice.virtual.tags import tag
+from samedevice.virtual.tags import recount, tag
 from samedevice.watch.history import Event, History, Kind
 
 
@@ -37,6 +37,12 @@ def simulate_storages(machine: Machine) -> None:
             tag(copied, History(old.place, old.placed.step("deepcopy"), old.dtype, old.typed))
         return copied
 
+    def resize(original: Any, storage: UntypedStorage, size: int) -> Any:
+        result = original(storage, size)
+        recount(storage)
+        return result
+
+    patches.wrap(UntypedStorage, "resize_", resize)
     patches.set(UntypedStorage, "device", property(device))
     patches.set(
         UntypedStorage, "__new__", staticmethod(patches.wrapped(UntypedStorage.__new__, new))

@@ -45,6 +45,15 @@ def tag(holder: Any, history: History) -> None:
     holder.block = Block(place, holder.nbytes()) if type(place) is Gpu else None
 
 
+def recount(holder: Any) -> None:
+    """For a storage that may have been resized."""
+    block = getattr(holder, "block", None)
+    if block is not None and (growth := holder.nbytes() - block.size):
+        block.size += growth
+        block.gpu.allocated += growth
+        block.gpu.peak = max(block.gpu.peak, block.gpu.allocated)
+
+
 def seen(tensor: Tensor) -> History:
     """The tensor's history. One that has none was made out of our sight, and so on the host."""
     holder = holder_of(tensor)
