@@ -26,9 +26,12 @@ def tensor_fields(batch: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath,
         yield path, batch
     elif len(path) >= _DEEPEST:
         return
-    elif isinstance(batch, Mapping):
+    elif isinstance(batch, (dict, Mapping)):
         for key, part in batch.items():
-            yield from tensor_fields(part, (*path, key))
+            if type(part) is Tensor:  # spares a generator for each field
+                yield (*path, key), part
+            else:
+                yield from tensor_fields(part, (*path, key))
     elif isinstance(batch, list | tuple) and not ATOMS.issuperset(map(type, batch)):
         for key, part in zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True):
             yield from tensor_fields(part, (*path, key))

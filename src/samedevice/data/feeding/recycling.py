@@ -37,14 +37,22 @@ class Recycler:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST:
             return memory.private(shape, dtype)
-        free = [block for block in self._blocks if block.lease() is None]
-        fitting = next((block for block in free if size <= len(block.memory) < 1.5 * size), None)
-        if free:  # one goes either way, so that no more is kept than was once in use together
-            self._blocks.remove(fitting or free[0])
-        whole = fitting.memory if fitting else _aligned(size)
+        whole = self._reclaim(size)
         tensor, lease = memory.on_bytes(whole, shape, dtype)
         self._blocks.append(_Block(whole, weakref.ref(lease)))
         return tensor
+
+    def _reclaim(self, size: int) -> Bytes:
+        unfit = None
+        for block in reversed(self._blocks):  # the latest is the likeliest to be in the cache
+            if block.lease() is None:
+                if size <= len(block.memory) < 1.5 * size:
+                    self._blocks.remove(block)
+                    return block.memory
+                unfit = block
+        if unfit is not None:  # so that no more is kept than was once in use together
+            self._blocks.remove(unfit)
+        return _aligned(size)
 
 
 def _aligned(size: int) -> Bytes:
