@@ -23,7 +23,7 @@ def examples(name):
 
 
 @pytest.mark.filterwarnings("ignore::samedevice.FaultWarning")
-@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_the_examples_of_a_page_run_in_order(name, tmp_path, monkeypatch):
     script, module = tmp_path / "page.py", ModuleType("page")
     script.write_text("\n".join(examples(name)), encoding="utf-8")

@@ -177,3 +177,21 @@ def test_a_tensor_stays_on_its_gpu_when_garbage_held_its_storage():
         del cycle
         gc.collect()
         assert x.is_cuda
+
+
+def test_a_model_of_an_earlier_block_is_not_reported_in_the_next():
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        sum(layer(torch.ones(2)) for layer in [model, *model.hidden]).sum().backward()
+        optimizer.step()
+        return optimizer
+
+    with samedevice.virtual_gpus():
+        faulty, sound = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        faulty.hidden, sound.hidden = [torch.nn.Linear(2, 2)], []
+        reports, optimizers = [], []
+        for model in (faulty, sound):
+            with samedevice.check() as report:
+                optimizers.append(train(model))
+            reports.append([finding.rule for finding in report.findings])
+    assert reports == [["unregistered-module"], []]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.diagnose import finding_of
@@ -43,11 +44,11 @@ class TrainingAudit:
         self._suspects: dict[object, _Suspect] = {}
         self._cleared: set[object] = set()
 
-    def look_around(self) -> None:
+    def look_around(self, optimizer: Optimizer) -> None:
         """Call before an optimizer steps, when the gradients are there."""
         claimed = self._review()
         scene = Scene()
-        for parameter, cause in self._unclaimed(claimed, scene):
+        for parameter, cause in self._unclaimed(claimed, _held_by([optimizer]), scene):
             key = (cause.rule, cause.origin)
             if key not in self._suspects and key not in self._cleared:
                 finding = finding_of(cause, scene.stack or [scene.site])
@@ -64,8 +65,7 @@ class TrainingAudit:
 
     def _review(self) -> set[int]:
         """Clear the suspects that do train. Returns the ids of all that optimizers hold."""
-        groups = (g for o in self._registry.optimizers for g in getattr(o, "param_groups", ()))
-        claimed = {id(parameter) for group in groups for parameter in group["params"]}
+        claimed = _held_by(self._registry.optimizers)
         for key, suspect in list(self._suspects.items()):
             parameter = suspect.parameter()
             if parameter is not None and (
@@ -75,7 +75,9 @@ class TrainingAudit:
                 del self._suspects[key]
         return claimed
 
-    def _unclaimed(self, claimed: set[int], scene: Scene) -> Iterator[tuple[Tensor, Cause]]:
+    def _unclaimed(
+        self, claimed: set[int], stepping: set[int], scene: Scene
+    ) -> Iterator[tuple[Tensor, Cause]]:
         def neglected(value: nn.Module | Tensor) -> Tensor | None:
             return next(
                 (t for t in tensors_of(value) if id(t) not in claimed and _wants_training(t)), None
@@ -91,7 +93,7 @@ class TrainingAudit:
                 if cause.caveat():
                     yield parameter, cause
         for model in registry.models:
-            if any(id(parameter) in claimed for parameter in model.parameters()):
+            if any(id(parameter) in stepping for parameter in model.parameters()):
                 for hidden in hidden_members(model):
                     if (parameter := neglected(hidden.value)) is not None:
                         name = scene.name_of(model)
@@ -128,6 +130,11 @@ class TrainingAudit:
             headline=f"`{scene.name_of(model)}{module_paths(model)[id(layer)]}` is never trained",
             remedies=added_before_the_optimizer(origin),
         )
+
+
+def _held_by(optimizers: list[Optimizer]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def _wants_training(tensor: Tensor) -> bool:

@@ -88,7 +88,7 @@ class Healer(Handler):
         fault, notes = None, self.watch.registry.add_optimizer(optimizer)
         if notes.steps.bit_count() == 1:  # steps 1, 2, 4, 8, ...
             with self.analysing():
-                self._training.look_around()
+                self._training.look_around(optimizer)
         # State gets left behind only by a move, or by loading a new one.
         version = (self.watch.registry.move_count, id(getattr(optimizer, "state", None)))
         if notes.state_version != version:
