@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from samedevice import Collate, CollateError, DeviceLoader, FileDataset, LoadError, collate
-from samedevice.data import file_dataset
+from samedevice.data import sample_files
 
 
 def touch(folder, names):
@@ -63,8 +63,15 @@ def assert_as_sample_by_sample(dataset, collate_fn=collate):
         ("1_20200301.npy 2_20190101.npy", "m1.npy m2.npy"),
         ("im1.npy im2.npy", "malignant1.npy benign2.npy"),
         ("cat1.npy cat2.npy dog1.npy", "cat1.pt cat2.pt dog1.pt"),
-        ("cat1.npy cat2.npy dog1.npy dog2.npy", "c1.pt c2.pt d1.pt d2.pt"),
-        ("left.npy right.npy", "l.npy r.npy"),
+        ("al.npy alice.npy", "alseg.npy aliceseg.npy"),
+        ("x0a.npy xa0.npy", "y0a.npy ya0.npy"),
+        ("ann/ann_t1.npy bo/bo_t1.npy", "ann_seg.npy bo_seg.npy"),
+        ("0f/0f3a.npy e1/e1b2.npy", "0f3a.npy e1b2.npy"),
+        ("cat/cat_1.npy cat/cat_2.npy dog/dog_1.npy", "cat_1.npy cat_2.npy dog_1.npy"),
+        ("zof.npy zo\xe9.npy", "zof.npy zoe\u0301.npy"),
+        ("r0_c0.npy r0_c1.npy r1_c0.npy", "c0_r0.npy c1_r0.npy c0_r1.npy"),
+        ("book0_id1.npy book1_id0.npy", "clean_id1.npy clean_id0.npy"),
+        ("7_2.npy 9_1.npy", "m2.npy m1.npy"),
         ("größe1.npy größe2.npy", "図1.npy 図2.npy"),
         ("t1_p1.npy t1_p2.npy", "t2_p1.npy t2_p2.npy"),
         ("t1.npy", "t2.npy"),
@@ -79,6 +86,8 @@ def test_files_are_paired_by_name_in_natural_order(tmp_path, images, masks):
     [
         ("i1.npy i2.npy i3.npy", "m1.npy m3.npy", "i2.npy"),
         ("i1.npy i2.npy i3.npy", "m0.npy m1.npy m2.npy", "i3.npy m0.npy"),
+        ("i10.npy i11.npy", "m20.npy m21.npy", "i10.npy i11.npy m20.npy m21.npy"),
+        ("imann.npy imbo.npy", "gtann.npy gtcy.npy", "imbo.npy gtcy.npy"),
         ("i1.npy i2.npy", "m3.npy m4.npy", "i1.npy i2.npy m3.npy m4.npy"),
         ("cat.npy cow.npy dog.npy", "cat.npy dog.npy eel.npy", "cow.npy eel.npy"),
         (
@@ -94,6 +103,33 @@ def test_files_without_a_partner_are_named(tmp_path, images, masks, alone):
     with pytest.raises(ValueError, match="do not pair up") as refusal:
         pairs(tmp_path, images, masks)
     assert re.findall(r"\w+\.npy", str(refusal.value)) == alone.split()
+
+
+def test_names_that_pair_up_in_two_ways_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"more than one way: \S+1_2.npy may go with \S+m1.npy or"):
+        pairs(tmp_path, "1_2.npy 2_1.npy", "m1.npy m2.npy")
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("left.npy right.npy", "l.npy r.npy"),
+        ("cat1.npy cat2.npy dog1.npy dog2.npy", "c1.pt c2.pt d1.pt d2.pt"),
+    ],
+)
+def test_names_that_tell_nothing_are_paired_in_order_with_a_warning(tmp_path, images, masks):
+    with pytest.warns(UserWarning, match="paired in order"):
+        found = pairs(tmp_path, images, masks)
+    assert found == [*zip(images.split(), masks.split(), strict=True)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_lists_that_are_out_of_step_get_a_warning():
+    images = ["i/2.npy", "i/1.npy"]
+    with pytest.warns(UserWarning, match=r"2.npy goes with \S+m1.npy and not with \S+m2.npy"):
+        dataset = FileDataset(image=images, mask=["m1.npy", "m2.npy"])
+    assert dataset.files(0)["mask"].endswith("m1.npy")
+    FileDataset(image=images, mask=["m2.npy", "m1.npy"], other=images[::-1], free=["a", "b"])
 
 
 def test_lists_are_taken_as_they_stand_and_outlast_the_working_directory(scans, monkeypatch):
@@ -126,7 +162,7 @@ def test_any_format_with_transforms_and_allow(tmp_path):
         ({"transforms": abs}, TypeError, "a function per field"),
         ({"transform": abs}, TypeError, "functions go in `transforms="),
         ({"label": [0, 1]}, TypeError, "'label' takes a folder, a pattern or a list of paths"),
-        ({"label": {"a.npy"}}, TypeError, "not set"),
+        ({"label": {"a.npy"}}, TypeError, "a set, which may come in any order"),
         ({"label": "nowhere/*.npy"}, FileNotFoundError, "no files match"),
         ({"allow": [3]}, TypeError, "`allow` takes"),
     ],
@@ -140,7 +176,7 @@ def test_wrong_arguments(scans, options, error, words):
 def test_alike_files_go_straight_into_the_batch(scans, monkeypatch, has_readv):
     dataset = FileDataset(**scans)
     wanted = [collate([dataset[n] for n in (9, 2, -1)])]
-    monkeypatch.delattr(file_dataset, "load")
+    monkeypatch.delattr(sample_files, "load")
     if not has_readv:
         monkeypatch.delattr(os, "readv", raising=False)
     torch.testing.assert_close(batches(Subset(dataset, [9, 2, -1])), wanted)

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 
 from samedevice.data.files.allowance import Allow, Allowance
 from samedevice.data.files.listing import list_files
-from samedevice.data.files.load import load
-from samedevice.data.pairing import pair_up
+from samedevice.data.pairing.partners import check_order, pair_up
+from samedevice.data.sample_files import SampleFiles
 
 PathName = str | os.PathLike[str]
 
@@ -41,50 +41,56 @@ class FileDataset(Dataset[dict[str, Any]]):
     ) -> None:
         if not fields:
             raise TypeError('FileDataset needs a field, as in FileDataset(image="images/*.npy")')
-        self._allow = [allow] if isinstance(allow, str) or callable(allow) else [*allow]
-        Allowance(self._allow)  # refuses a wrong entry here, and not in a worker
-        listed = {field: _paths(field, source) for field, source in fields.items()}
-        self._transforms = _checked({} if transforms is None else transforms, [*fields])
-        found = {
-            f: paths for f, paths in listed.items() if isinstance(fields[f], str | os.PathLike)
-        }
-        self._paths = listed | (pair_up(found) if found else {})
-        if len(set(map(len, listed.values()))) > 1:
-            counts = ", ".join(f"{field!r} has {len(paths):,}" for field, paths in listed.items())
+        allow = [allow] if isinstance(allow, str) or callable(allow) else [*allow]
+        Allowance(allow)  # refuses a wrong entry here, and not in a worker
+        transforms = _checked({} if transforms is None else transforms, [*fields])
+        paths = {field: _paths(field, source) for field, source in fields.items()}
+        lists = [f for f, source in fields.items() if not isinstance(source, str | os.PathLike)]
+        paths |= pair_up({field: paths[field] for field in fields if field not in lists})
+        if len(set(map(len, paths.values()))) > 1:
+            counts = ", ".join(f"{field!r} has {len(every):,}" for field, every in paths.items())
             raise ValueError(f"the files do not pair up: {counts}")
+        check_order(paths, lists)
+        self._sample_files = SampleFiles(paths, transforms, allow)
 
     def __len__(self) -> int:
-        return len(next(iter(self._paths.values())))
+        return len(next(iter(self._sample_files.paths.values())))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {field: self._read(field, path) for field, path in self.files(index).items()}
+        read = self._sample_files.read
+        return {field: read(field, path) for field, path in self.files(index).items()}
 
     def files(self, index: int) -> dict[str, str]:
         """The path of each field of a sample."""
         index = operator.index(index)
         try:
-            return {field: paths[index] for field, paths in self._paths.items()}
+            return {field: paths[index] for field, paths in self._sample_files.paths.items()}
         except IndexError:
             raise IndexError(f"there is no sample {index} among {len(self):,}") from None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self):,} samples of {', '.join(self._paths)}>"
+        count, fields = len(self), ", ".join(self._sample_files.paths)
+        return f"<{type(self).__name__}: {count:,} sample{'s' * (count != 1)} of {fields}>"
 
-    def _read(self, field: str, path: str) -> Any:
-        content = load(path, allow=self._allow)
-        if field not in self._transforms:
-            return content
-        try:
-            return self._transforms[field](content)
-        except Exception as error:
-            error.add_note(f"in the transform of field {field!r}, on {path}")
-            raise
+
+def sample_files_of(dataset: Any) -> SampleFiles | None:
+    """What is behind a dataset, if it is a FileDataset and reads as one does."""
+    cls = type(dataset)
+    if not issubclass(cls, FileDataset):
+        return None
+    is_usual = cls.__getitem__ is FileDataset.__getitem__ and cls.files is FileDataset.files
+    return dataset._sample_files if is_usual else None
 
 
 def _paths(field: str, source: Any) -> list[str]:
     """Absolute, so that they outlast a change of the working directory."""
     if isinstance(source, str | os.PathLike):
         paths = list_files(source)
+    elif isinstance(source, Iterator | Set):
+        raise TypeError(
+            f"field {field!r} is a {type(source).__name__}, which may come in any order; "
+            "give the folder or the pattern itself, or a list"
+        )
     elif isinstance(source, list | tuple) or _is_array(source):
         paths = [*source]
     else:
@@ -100,7 +106,7 @@ def _paths(field: str, source: Any) -> list[str]:
 
 
 def _is_array(source: Any) -> bool:
-    """Such as a table's column. A set or the result of `Path.glob` has no order to pair by."""
+    """Such as a table's column."""
     return hasattr(source, "__array__") and isinstance(source, Iterable)
 
 

@@ -17,7 +17,7 @@ from samedevice.data.auditing.text import printable
 from samedevice.data.auditing.verdict import Verdict
 from samedevice.data.batching.provenance import innermost
 from samedevice.data.collation import joiner_of
-from samedevice.data.file_dataset import FileDataset
+from samedevice.data.file_dataset import sample_files_of
 from samedevice.data.files.allowance import Allow, Allowance
 
 
@@ -172,10 +172,9 @@ def _is_indexed(dataset: Any) -> bool:
 
 def _header_reader(dataset: Any, name: str) -> tuple[FileReader, list[str]]:
     """A reader for the files of a FileDataset, and the fields that it changes after reading."""
-    files = innermost(dataset, 0)[0]
-    if getattr(type(files), "__getitem__", None) is not FileDataset.__getitem__:
+    if (files := sample_files_of(innermost(dataset, 0)[0])) is None:
         raise NotAuditable(f"{name} has no headers to read: only files and a FileDataset do")
-    return FileReader(Allowance(files._allow), headers_only=True), [*files._transforms]
+    return FileReader(Allowance(files.allow), headers_only=True), [*files.transforms]
 
 
 def _counting(samples: Iterable[Any], limit: int | None, advance: Advance) -> Iterator[Any]:

@@ -12,9 +12,10 @@ from samedevice.data.batching.errors import Misfit
 from samedevice.data.batching.joiner import Joiner
 from samedevice.data.batching.memory import Allocate, as_bytes, private, torch_dtype
 from samedevice.data.batching.provenance import Source, describe_sample, innermost
-from samedevice.data.file_dataset import FileDataset
+from samedevice.data.file_dataset import sample_files_of
 from samedevice.data.files import npy
 from samedevice.data.files.errors import LoadError
+from samedevice.data.sample_files import SampleFiles
 from samedevice.data.stacking import always_fits
 
 
@@ -22,14 +23,14 @@ class Unread(NamedTuple):
     """The samples of one batch, still in their files."""
 
     source: Source
-    dataset: FileDataset
+    files: SampleFiles
     paths: dict[str, list[str]]
 
     @classmethod
     def of(cls, source: Source) -> Self | None:
         try:
             dataset, _ = innermost(source.dataset, source.indices[0])
-            if not _reads_as_usual(type(dataset)):
+            if (files := sample_files_of(dataset)) is None:
                 return None
             indices = source.indices
             if dataset is not source.dataset:
@@ -37,24 +38,18 @@ class Unread(NamedTuple):
                 if any(holder is not dataset for holder, _ in places):
                     return None
                 indices = [index for _, index in places]
-            paths = {field: [every[i] for i in indices] for field, every in dataset._paths.items()}
+            paths = {field: [every[i] for i in indices] for field, every in files.paths.items()}
         except (LookupError, TypeError, ValueError):  # the usual way says which index is wrong
             return None
-        return cls(source, dataset, paths)
+        return cls(source, files, paths)
 
     def sample(self, position: int, fields: list[str]) -> dict[str, Any]:
         try:
-            return {f: self.dataset._read(f, self.paths[f][position]) for f in fields}
+            return {f: self.files.read(f, self.paths[f][position]) for f in fields}
         except Exception as error:
             sample = describe_sample(self.source.dataset, self.source.indices[position])
             error.add_note(f"while reading {sample}")
             raise
-
-
-def _reads_as_usual(cls: type) -> bool:
-    if not issubclass(cls, FileDataset):
-        return False
-    return cls.__getitem__ is FileDataset.__getitem__ and cls.files is FileDataset.files
 
 
 class _Model(NamedTuple):
@@ -72,7 +67,7 @@ class NpyBatches:
     def join(self, unread: Unread, joiner: Joiner, allocate: Allocate) -> tuple[Any, list[Misfit]]:
         stacked = {}
         for field, paths in unread.paths.items():
-            if field not in unread.dataset._transforms:
+            if field not in unread.files.transforms:
                 rows = self._stack(field, paths, allocate, joiner.dtype.of((field,)))
                 if rows is not None:
                     stacked[field] = rows

@@ -1,0 +1,1 @@
+"""Which files of several fields belong to one sample."""
