@@ -86,7 +86,7 @@ def test_a_program_can_come_from_standard_input():
         ("raise SystemExit(0)", 1),
         ("raise SystemExit('stopped')", 3),
         ("1 / 0", 3),
-        ("import signal; signal.raise_signal(signal.SIGINT)", 3),
+        ("raise KeyboardInterrupt", 3),
         ("import os, sys; os.chdir('/'); sys.stderr.close(); sys.stdout = None", 1),
     ],
 )

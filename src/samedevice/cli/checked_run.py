@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from samedevice.cli.deadline import Deadline
+from samedevice.cli.imports import import_runtime
 from samedevice.cli.launcher import Program
 from samedevice.cli.usage import as_usage_errors, gpu_count, seconds, step_count
 from samedevice.findings.ledger import Ledger
@@ -70,6 +71,7 @@ def checked_run(
             timeout. The process then ends with the status that it returns.
     """
     config = configuration(program, options)
+    import_runtime()
     from samedevice.runtime.blocks import repairing
     from samedevice.runtime.children import here_and_in_children
     from samedevice.runtime.cuts import short_passes

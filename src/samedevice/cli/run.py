@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from samedevice.cli.imports import import_runtime
 from samedevice.cli.launcher import Program
 from samedevice.cli.streams import Terminal
 from samedevice.cli.usage import (
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
         terminal.show([*text.full(finding), *text.outcome(finding), []])
 
     def run_program() -> int:
+        import_runtime()
         if options.virtual_gpus is None:
             require_real_gpu()
         from samedevice.runtime.blocks import repairing

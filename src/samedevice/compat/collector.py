@@ -1,4 +1,4 @@
-"""In older releases, Python's collector wipes the attributes of a storage that is still in use.
+"""Before torch 2.11, Python's collector can wipe the attributes of a storage that is still in use.
 
 That happens once a garbage cycle refers to the storage, as one does after `torch.save`.
 """
@@ -11,19 +11,7 @@ import torch
 
 T = TypeVar("T")
 
-
-def _wipes_storages() -> bool:
-    with torch._C.DisableTorchFunction():
-        tensor = torch.empty(1, device="cpu")
-        cycle: list[object] = [tensor.untyped_storage()]
-        vars(cycle[0])["note"] = True
-        cycle.append(cycle)
-        del cycle
-        gc.collect(1)
-        return "note" not in vars(tensor.untyped_storage())
-
-
-WIPES_STORAGES = _wipes_storages()
+WIPES_STORAGES = torch.__version__ < "2.11"
 
 
 def shielded(storage: T) -> T:
