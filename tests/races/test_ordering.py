@@ -1,12 +1,12 @@
 """The state machine against brute force, on random programs of streams."""
 
-from itertools import combinations
+from itertools import combinations, count
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samedevice.rules.ordering import THE_HOST, Buffer, Ordering
+from samedevice.rules.ordering import THE_HOST, Access, Buffer, Ordering
 from samedevice.rules.regions import Region
 
 STREAMS = st.sampled_from("abc")
@@ -40,14 +40,16 @@ class Graph:
 @settings(max_examples=600)
 @given(st.lists(STEPS, min_size=6, max_size=30))
 def test_races_are_exactly_the_unordered_conflicts(program):
-    machine, graph = Ordering(), Graph()
+    tick = count(1).__next__
+    machine, graph = Ordering(tick), Graph()
     buffers = [Buffer("a"), Buffer("b")]
     touches, events, freed = [[], []], {}, {stream: set() for stream in "abc"}
     for step, stream, slot, *rest in program:
         if step == "access":
             (span, writes), node = rest, graph.add(stream)
             region = Region.of(span.start, [len(span)], [span.step], 4)
-            found = {a.note for a in machine.access(buffers[slot], stream, region, writes, node)}
+            access = Access(stream, tick(), region, writes, node)
+            found = {other.note for other in machine.access(buffers[slot], access)}
             racing = {
                 other
                 for other, elements, wrote in touches[slot]

@@ -1,6 +1,8 @@
 """Short programs on streams: those that race, and those that only look as if they did."""
 
 import io
+import multiprocessing
+import os
 import threading
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import samedevice
+from samedevice.virtual.streams import Streams
 
 PRELUDE = """
 main, side, third = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
@@ -40,11 +43,13 @@ RACING = {
         "x.requires_grad_(); on(side, lambda: x.sum().backward()); x.grad.sum()",
         "far = torch.cuda.Stream(1); z = on(far, lambda: torch.ones(2, device='cuda:1'));"
         "torch.cuda.current_stream().wait_stream(far); z.sum()",
+        "on(side, lambda: x.add_(1)); torch.cuda._sleep(9); torch.dropout_(x, 0.5, True)",
         "on(side, lambda: x.add_(1)); t = threading.Thread(target=x.sum); t.start(); t.join()",
     ],
     "freed-while-in-use": [
         "z = on(side, lambda: y * 2); main.wait_stream(side); z.sum(); del z; on(side, y.exp)",
         "z = y * 2; side.wait_stream(main); on(side, z.sum); del z; y.exp()",
+        "z = y * 2; side.wait_stream(main); on(side, z.sum); del z; torch.empty_like(y).zero_()",
     ],
     "read-before-download": [
         "x.to('cpu', non_blocking=True).sum()",
@@ -52,6 +57,8 @@ RACING = {
         "x.sum().to('cpu', non_blocking=True).item()",
         "x.to('cpu', non_blocking=True).numpy().sum()",
         "pinned.copy_(x, non_blocking=True); print(pinned)",
+        "pinned[:2].copy_(x[:2], True); pinned[2:].copy_(x[2:], True); pinned.numpy().sum()",
+        "torch.tensor([x.sum().to('cpu', non_blocking=True)], device='cuda')",
         "pinned.copy_(x, True); torch.save(pinned, io.BytesIO())",
         "on(side, lambda: pinned.copy_(x, non_blocking=True)); main.synchronize(); pinned.sum()",
     ],
@@ -59,6 +66,8 @@ RACING = {
         "pinned.cuda(non_blocking=True); pinned.zero_()",
         "x.copy_(pinned, non_blocking=True); pinned[0] = 2",
         "a = pinned.numpy(); x.copy_(pinned, True); a[:] = 3; x.copy_(pinned, True)",
+        "a = pinned.numpy(); x[0].copy_(pinned[0], True); x[1].copy_(pinned[1], True); a[0] = 3;"
+        "x[0].copy_(pinned[0], True)",
     ],
 }
 ORDERED = [
@@ -101,6 +110,20 @@ ORDERED = [
     "pinned.cuda(non_blocking=True); event.record(); event.synchronize(); pinned.zero_()",
     "on(side, lambda: x.add_(1)); pool = [torch.cuda.Stream() for _ in range(31)];"
     "on(pool[-1], x.sum)",
+    "on(side, lambda: x.add_(1)); ids = dict(stream_id=side.stream_id, device_index=0);"
+    "on(torch.cuda.Stream(**ids, device_type=side.device_type), x.sum)",
+    "on(side, x.sum); torch.nn.Dropout(inplace=True).eval()(x); torch.dropout_(x, 0.0, True)",
+    "z = y * 2; side.wait_stream(main); on(side, z.sum); del z; z = torch.empty_like(y);"
+    "main.wait_stream(side); z.zero_()",
+    "x.requires_grad_(); z = on(side, x.sum); main.wait_stream(side); z.backward();"
+    "on(side, x.grad.sum)",
+    "pinned.numpy(); x.copy_(pinned, True); pinned.copy_(x * 2, True); x.copy_(pinned, True)",
+    "pinned[0].copy_(x[0], non_blocking=True); pinned.numpy()[1].sum()",
+    "x.copy_(pinned, non_blocking=True); pinned[0] = x[0]",
+    "x.copy_(pinned, non_blocking=True); pinned[:, :2].copy_(x[:, :2])",
+    "pinned.copy_(x, non_blocking=True); y[0] = pinned[0]",
+    "torch.as_tensor(x.to('cpu', non_blocking=True), device='cuda')",
+    "y[x.argmax(0).to('cpu', non_blocking=True)]",
 ]
 
 
@@ -126,7 +149,16 @@ def test_ordered_work_is_clean(program):
     [
         ("x = torch.rand(4, device='cuda')", True),
         ("x = torch.ones(4).cuda() * 2", True),
+        ("x = torch.rand(4, device='cuda'); torch.empty(4, device='cuda')", True),
+        ("x = torch.rand(4, device='cuda').to('cuda').to(torch.half)", True),
+        ("x = torch.rand(4, device='cuda'); torch.cuda.Event().record()", True),
+        ("x = torch.rand(4, device='cuda'); torch.cuda.synchronize(1)", True),
         ("x = torch.ones(4).cuda()", False),
+        (
+            "w = torch.ones(4).cuda().requires_grad_(); w.exp().sum().backward();"
+            "torch.cuda.synchronize(); x = w.grad",
+            False,
+        ),
         ("x = torch.empty(4, device='cuda')", False),
         ("x = torch.rand(4, device='cuda'); torch.cuda.synchronize()", False),
         ("x = torch.rand(4, device='cuda'); x[0].item()", False),
@@ -138,6 +170,38 @@ def test_work_from_before_the_first_side_stream_counts(before, races):
     prelude = "f = io.BytesIO(); torch.save(torch.ones(2), f); saved = f.getvalue()\n"
     program = f"{before}\nwith torch.cuda.stream(torch.cuda.Stream()): x.sum()"
     assert [finding.rule for finding in findings(program, prelude)] == ["stream-race"] * races
+
+
+def test_an_event_from_before_the_first_side_stream_orders_work():
+    program = "x, event = torch.rand(4, device='cuda'), torch.cuda.Event(); event.record()\n"
+    assert findings(program + "with torch.cuda.Stream(): event.wait(); x.sum()", "") == []
+
+
+def test_two_streams_from_one_line_are_told_apart():
+    [finding] = findings("on(side, lambda: x.add_(1)); on(third, x.sum)")
+    assert "while another stream from" in finding.message
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_worker_may_be_forked_while_a_thread_is_in_the_detector():
+    inside, forked = threading.Event(), threading.Event()
+
+    def stay_inside():
+        with Streams.active.detector.lock:
+            inside.set()
+            forked.wait()
+
+    with samedevice.check():
+        torch.cuda.Stream()
+        threading.Thread(target=stay_inside).start()
+        inside.wait()
+        worker = multiprocessing.get_context("fork").Process(target=torch.ones, args=(2,))
+        worker.start()
+        forked.set()
+        worker.join(30)
+        worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_copies_are_followed_without_any_side_stream():

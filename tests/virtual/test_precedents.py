@@ -1,5 +1,6 @@
 """A call that was allowed once is not judged again. That must change no verdict and no value."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,22 @@ def test_each_probe_ends_the_same_alone_and_after_all_the_others():
     with samedevice.virtual_gpus(2):
         for _ in range(2):
             assert {code: outcome(code) for code in PROBES} == alone
+
+
+def test_an_integer_outer_product_is_no_precedent_for_a_contraction():
+    with samedevice.virtual_gpus():
+        table = torch.ones(3, 3, dtype=torch.long).cuda()
+        torch.einsum("ij,jk->ik", table[:, :1], table[:1])
+        with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+            torch.einsum("ij,jk->ik", table, table)
+
+
+def test_a_numpy_integer_names_a_gpu():
+    emptiest, x = np.argmax([1, 5]), torch.ones(2)
+    with samedevice.virtual_gpus(2):
+        moved = [x.cuda(emptiest), x.to(emptiest), x.to(torch.device(emptiest))]
+        made = [torch.ones(2, device=emptiest), torch.nn.Linear(1, 1).to(emptiest).weight]
+        assert {str(tensor.device) for tensor in moved + made} == {"cuda:1"}
 
 
 def test_autocast_rounds_a_repeated_call_as_it_did_the_first():

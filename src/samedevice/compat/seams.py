@@ -29,6 +29,7 @@ ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")
 RECORD_MEMORY_HISTORY = Seam(torch.cuda.memory, "_record_memory_history")
 MEMORY_SNAPSHOT = Seam(torch.cuda.memory, "_snapshot")
 CLEAR_FFT_PLANS = Seam(torch, "_cufft_clear_plan_cache")
+SLEEP = Seam(torch.cuda, "_sleep")
 CUDA_INIT = Seam(torch.cuda, "_lazy_init")
 CUDA_EXCHANGE_DEVICE = [
     Seam(torch.cuda, "_exchange_device"),

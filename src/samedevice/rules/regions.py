@@ -1,5 +1,6 @@
 """The bytes of a buffer that one view of it touches."""
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ class Region(NamedTuple):
             elif stride and count > 1:
                 merged.append((count, stride * item))
         return cls(offset * item, tuple(merged))
+
+    @property
+    def size(self) -> int:
+        return math.prod(count for count, _ in self.dimensions)
 
     @property
     def end(self) -> int:

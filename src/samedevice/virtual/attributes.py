@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from samedevice.compat.tensors import holder_of, storage_of
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, is_gpu
-from samedevice.virtual.tags import seen, tag, tag_results
+from samedevice.virtual.tags import UNDATED, redate, seen, tag, tag_results
 from samedevice.watch.calls import Args, Kwargs, Runner, name_of
 from samedevice.watch.history import CPU, HOST, UNSURE, History, Place, history_of, is_placed
 
@@ -86,6 +86,7 @@ def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
             own = holder.__dict__.get("history")
             if own is None:
                 tag(holder, owner)
+                redate(holder, UNDATED)
             if own is None or own.place is owner.place:
                 return gradient
     except (AttributeError, RuntimeError):  # no history, or no storage
@@ -94,6 +95,7 @@ def _grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     is_assigned = hasattr(holder, "assigned") and not owner.place.provisional
     if own is None or (own.place is not owner.place and not is_assigned):
         tag(holder, owner)
+        redate(holder, UNDATED)
     return gradient
 
 

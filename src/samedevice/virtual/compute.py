@@ -137,7 +137,8 @@ class Compute:
         position = self._precedents.get(key)
         if position is None:
             result = self.run_carefully(func, args, kwargs)
-            self._precedents.learn(key, histories, result)
+            if not _depends_on_sizes(name_of(func), histories[0].dtype):
+                self._precedents.learn(key, histories, result)
             return result
         parent = histories[position]
         if autocast:
@@ -204,6 +205,11 @@ def _weight(place: Place) -> tuple[bool, ...]:
 
 def _suspects(name: str) -> frozenset[torch.dtype]:
     return frozenset(getattr(torch, dtype) for dtype in suspect_dtypes(name))
+
+
+def _depends_on_sizes(name: str, dtype: torch.dtype | None) -> bool:
+    """An integer `einsum`, say, needs the kernel that CUDA lacks only for some shapes."""
+    return dtype is not None and not dtype.is_floating_point and dtype in _suspects(name)
 
 
 def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place, bool]:

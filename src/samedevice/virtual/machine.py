@@ -5,6 +5,7 @@ import os
 import threading
 from typing import Any
 
+import numpy
 import torch
 
 from samedevice.rules import messages
@@ -121,7 +122,9 @@ class Machine:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(device: str | torch.device) -> tuple[str, int | None]:
+def _parse(device: Any) -> tuple[str, int | None]:
+    if isinstance(device, numpy.integer):
+        return "cuda", int(device)
     parsed = torch.device(device)
     return parsed.type, parsed.index
 

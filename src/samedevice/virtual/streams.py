@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from samedevice.compat import seams
 from samedevice.rules import messages
 from samedevice.virtual.machine import Machine, NotSimulatedError
 from samedevice.virtual.races.detector import Detector
@@ -16,6 +17,8 @@ from samedevice.virtual.races.records import Lane, Mark
 from samedevice.watch import history
 
 _POOL_SIZE = 32
+_LOWEST_PRIORITY, _HIGHEST_PRIORITY = 0, -3
+_CUDA_DEVICE_TYPE = 1
 
 
 class _Current(threading.local):
@@ -33,7 +36,7 @@ class Streams:
         self.machine = machine
         self.detector = Detector(machine)
         self._handed_out: Counter[tuple[int, int]] = Counter()
-        self._side_lanes: set[Lane] = set()
+        self._side_lanes: dict[tuple[int, int], Lane] = {}
         self._current = _Current()
 
     def default(self, device: Any = None) -> "Stream":
@@ -55,16 +58,30 @@ class Streams:
     def from_pool(self, device: Any, priority: int) -> Lane:
         """CUDA hands out the same few streams in turn."""
         gpu = self.machine.named_gpu(device).index
-        self._handed_out[gpu, priority] += 1
+        priority = max(_HIGHEST_PRIORITY, min(priority, _LOWEST_PRIORITY))
         lane = Lane(gpu, (priority, self._handed_out[gpu, priority] % _POOL_SIZE), _this_line())
-        self._side_lanes.add(lane)
+        self._handed_out[gpu, priority] += 1
+        self._side_lanes[gpu, _stream_id(lane)] = lane
         self.detector.start_side_streams()
         return lane
 
+    def by_id(self, device: Any, stream_id: int) -> Lane:
+        gpu = self.machine.named_gpu(device).index
+        return self._side_lanes.get((gpu, stream_id), Lane(gpu))
+
     def synchronize(self, device: Any = None) -> None:
         gpu = self.machine.named_gpu(device).index
-        for lane in (*(lane for lane in [*self._side_lanes] if lane.gpu == gpu), Lane(gpu)):
-            self.detector.wait(None, self.detector.record(lane))
+        for lane in (*self._side_lanes.values(), Lane(gpu)):
+            if lane.gpu == gpu:
+                self.detector.wait(None, self.detector.record(lane))
+
+
+def _stream_id(lane: Lane) -> int:
+    """As PyTorch packs it."""
+    if lane.slot is None:
+        return 0
+    priority, place = lane.slot
+    return place << 5 | (1 - priority) << 1 | 1
 
 
 def _this_line() -> history.Event:
@@ -73,19 +90,28 @@ def _this_line() -> history.Event:
 
 class Stream:
     real: ClassVar[Any] = torch.cuda.Stream
+    device_type = _CUDA_DEVICE_TYPE
 
     def __new__(cls, device: Any = None, priority: int = 0, **options: Any) -> Any:
         streams = Streams.active
         if streams is None:  # a module that was imported meanwhile kept this class
             return cls.real(device, priority, **options)
-        return super().__new__(cls).open(streams, streams.from_pool(device, priority))
+        if "stream_id" in options:
+            lane = streams.by_id(options.get("device_index"), options["stream_id"])
+        else:
+            lane = streams.from_pool(device, priority)
+        return super().__new__(cls).open(streams, lane)
 
     def open(self, streams: Streams, lane: Lane) -> "Stream":
         self._detector, self.lane = streams.detector, lane
         self._outer: list[Any] = []
         self.device, self.device_index = torch.device("cuda", lane.gpu), lane.gpu
-        self.priority = lane.slot[0] if lane.slot else 0
+        self.priority, self.stream_id = lane.slot[0] if lane.slot else 0, _stream_id(lane)
         return self
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return _LOWEST_PRIORITY, _HIGHEST_PRIORITY
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stream):
@@ -210,6 +236,7 @@ def simulate_streams(machine: Machine) -> Streams:
     patches.set(torch.cuda, "Event", Event)
     patches.set(torch, "Stream", _for_any_device(torch.Stream, Stream))
     patches.set(torch, "Event", _for_any_device(torch.Event, Event))
+    patches.replace(*seams.SLEEP, lambda cycles: None)  # how programs provoke a race
     patches.replace(torch.cuda, "default_stream", streams.default)
     for owner in (torch.cuda, torch.accelerator):
         patches.replace(owner, "current_stream", streams.current)

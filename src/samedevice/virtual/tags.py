@@ -1,5 +1,6 @@
 """A virtual tensor is a CPU tensor whose history names a virtual GPU as its place."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,9 @@ from samedevice.watch.history import (
     next_serial,
 )
 
+# For a block that no kernel has filled, and for one that was filled out of our sight.
+UNFILLED, UNDATED = 0, sys.maxsize
+
 
 class Block:
     """Counts a storage's bytes against its GPU for as long as the storage lives."""
@@ -29,6 +33,7 @@ class Block:
     __slots__ = ("gpu", "serial", "size")
 
     def __init__(self, gpu: Gpu, size: int) -> None:
+        # The serial number dates the kernel that filled it, for the race detector.
         self.gpu, self.size, self.serial = gpu, size, next_serial()
         gpu.allocations += 1
         gpu.allocated += size
@@ -52,6 +57,11 @@ def recount(holder: Any) -> None:
         block.size += growth
         block.gpu.allocated += growth
         block.gpu.peak = max(block.gpu.peak, block.gpu.allocated)
+
+
+def redate(holder: Any, serial: int) -> None:
+    if block := getattr(holder, "block", None):
+        block.serial = serial
 
 
 def seen(tensor: Tensor) -> History:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -103,11 +104,7 @@ class Transfers:
         tensor, *rest = args
         options = {**dict(zip(("device", "non_blocking"), rest, strict=False)), **kwargs}
         device = options.pop("device", None)
-        if (
-            device is not None
-            and not isinstance(device, int)
-            and torch.device(device).type != "cuda"
-        ):
+        if device is not None and not _is_index(device) and torch.device(device).type != "cuda":
             raise RuntimeError(messages.NOT_A_CUDA_DEVICE)
         return self._move(tensor, "cuda" if device is None else device, "cuda", options)
 
@@ -133,10 +130,14 @@ class Transfers:
         return self._move(tensor, target, "type", {"dtype": dtype})
 
 
+def _is_index(device: Any) -> bool:
+    return type(device) is int or isinstance(device, numpy.integer)
+
+
 def device_from_index(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """For `torch.device(0)` and `Module.to(0)`, which would ask C++ for the accelerator."""
-    if args and type(args[0]) is int:
+    if args and _is_index(args[0]):
         args = (torch.device("cuda", args[0]), *args[1:])
-    if type(kwargs.get("device")) is int:
+    if _is_index(kwargs.get("device")):
         kwargs = {**kwargs, "device": torch.device("cuda", kwargs["device"])}
     return func(*args, **kwargs)

@@ -22,26 +22,37 @@ def race(earlier: Use, later: Use, wait: Wait | None) -> Finding:
     assert earlier.lane is not None
     if wait is not None and wait.line.serial < earlier.line.serial:
         wait = None
-    other = _stream(earlier.lane)
     if later.lane is not None:
         cause = _between_streams(earlier, later, wait)
     elif earlier.writes:
-        cause = Cause(
-            Rule.READ_BEFORE_DOWNLOAD,
-            _line(earlier.line, later),
-            f"this only queues the copy, on {other}",
-            Help(f"drop `non_blocking`, or call `{_host_wait(earlier.lane)}` before the use"),
-            headline=f"{later.line.operation} uses a download that may not have arrived",
-            remedies=made_blocking(_line(earlier.line, later)),
-        )
+        cause = _download_read(earlier, later)
     else:
         cause = _buffer_reused(earlier, later, f"{later.line.operation} refills")
-    return _finding(replace(cause, notes=_futile(wait, earlier.lane)), later, earlier)
+    notes = (*_futile(wait, earlier.lane), *cause.notes)
+    return _finding(replace(cause, notes=notes), later, earlier)
+
+
+def _download_read(download: Use, later: Use) -> Cause:
+    assert download.lane is not None
+    origin, advice = (
+        _line(download.line, later),
+        f"call `{_host_wait(download.lane)}` before the use",
+    )
+    remedies = made_blocking(origin)  # shown in place of the help
+    return Cause(
+        Rule.READ_BEFORE_DOWNLOAD,
+        origin,
+        f"this only queues the copy, on {_stream(download.lane)}",
+        Help(f"drop `non_blocking`, or {advice}"),
+        notes=(f"to keep the copy non-blocking, {advice}",) if remedies else (),
+        headline=f"{later.line.operation} uses a download that may not have arrived",
+        remedies=remedies,
+    )
 
 
 def _between_streams(earlier: Use, later: Use, wait: Wait | None) -> Cause:
     assert earlier.lane is not None and later.lane is not None
-    mine, other = _stream(later.lane), _stream(earlier.lane)
+    mine, other = _stream(later.lane), _stream(earlier.lane, beside=later.lane)
     call = f"{_code(later.lane)}.wait_stream({_code(earlier.lane, beside=later.lane)})"
     advice = f"call `{call}` between the two"
     if wait is not None and wait.mark.lane == earlier.lane:
@@ -76,7 +87,7 @@ def _buffer_reused(upload: Use, later: Use, action: str) -> Cause:
 
 def freed_while_in_use(use: Use, allocation: Use) -> Finding:
     assert use.lane is not None and allocation.lane is not None
-    home, user = _stream(allocation.lane), _stream(use.lane)
+    home, user = _stream(allocation.lane), _stream(use.lane, beside=allocation.lane)
     cause = Cause(
         Rule.FREED_WHILE_IN_USE,
         _line(use.made or allocation.line, use),
@@ -110,7 +121,7 @@ def _futile(wait: Wait | None, lane: Lane) -> tuple[str, ...]:
     if wait is None or not (line := own_line(wait.line)):
         return ()
     if wait.mark.lane != lane:
-        return (f"the wait at {brief(line)} is for {_stream(wait.mark.lane)}, another stream",)
+        return (f"the wait at {brief(line)} is for {_stream(wait.mark.lane, beside=lane)} instead",)
     return (f"the wait at {brief(line)} covers only the work queued before its event",)
 
 
@@ -126,11 +137,15 @@ def _access(use: Use) -> str:
     return f"{_verb(use)}s it on {_stream(use.lane) if use.lane else 'the host'}"
 
 
-def _stream(lane: Lane) -> str:
+def _stream(lane: Lane, beside: Lane | None = None) -> str:
+    """`beside` is a stream named nearby, which the same line may have made."""
     if lane.slot is None:
         return f"the default stream of cuda:{lane.gpu}"
-    made = lane.made and own_line(lane.made)
-    return f"the stream from {brief(made)}" if made else f"a side stream of cuda:{lane.gpu}"
+    if not (made := lane.made and own_line(lane.made)):
+        return f"a side stream of cuda:{lane.gpu}"
+    sibling = beside and beside.made and own_line(beside.made)
+    article = "another" if sibling and brief(sibling) == brief(made) else "the"
+    return f"{article} stream from {brief(made)}"
 
 
 def _code(lane: Lane, beside: Lane | None = None) -> str:

@@ -1,10 +1,11 @@
 """Feeds the state machine with tensors and streams, and reports what it finds."""
 
+import os
 import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,10 @@ class _Memory(Buffer[Use]):
     """Lives on a storage, and so dies with it."""
 
     made: Event | None = None
-    lent_to_numpy = False
-    last_upload: tuple[Access[Use], int] | None = None
+    # For memory that was allocated unset: what may still use it under its last owner.
+    leftovers: Sequence[Access[Use]] = ()
+    # Once NumPy has an array over it: each pending upload, with the checksum of what it sent.
+    uploads: dict[Region, tuple[Access[Use], int]] | None = None
 
     def __init__(self, home: Lane | None, freed: "deque[_Memory]") -> None:
         super().__init__(home)
@@ -50,15 +53,15 @@ class Detector:
         self.is_active = False
         self.has_side_streams = False
         self.lock = threading.RLock()
-        self._watch, self._gpus = machine.watch, machine.gpus
-        self._ordering: Ordering[Use] = Ordering()
+        self._watch = machine.watch
+        self._ordering: Ordering[Use] = Ordering(next_serial)
         self._freed: deque[_Memory] = deque(maxlen=MOST_ACCESSES)
         self._loans: deque[_Loan] = deque(maxlen=MOST_ACCESSES)
         self._last_waits: dict[Lane | None, Wait] = {}
         # Until the first side stream no kernel is followed. Those that made the tensors numbered
         # between these two may still have been running then.
         self.settled = self._unsettled = 0
-        self._backlog: dict[int, int] = {}
+        _detectors.add(self)
 
     def activate(self) -> None:
         if not self.is_active:
@@ -69,19 +72,11 @@ class Detector:
         with self.lock:
             if not self.has_side_streams:
                 self.has_side_streams, self._unsettled = True, next_serial()
-                for gpu in self._gpus:
-                    self._backlog[gpu.index] = self._ordering.launch(Lane(gpu.index))
                 self.is_active = True
                 self._watch.choose_runners_again()
 
-    def settle(self) -> None:
-        """Take all work that no one has followed as done."""
-        if not self.has_side_streams:
-            self.settled = next_serial()
-
     def record(self, lane: Lane) -> Mark:
         with self.lock:
-            self.settle()
             return Mark(lane, self._ordering.record(lane), Event(Kind.DERIVED, "record"))
 
     def wait(self, waiter: Lane | None, mark: Mark) -> None:
@@ -93,7 +88,6 @@ class Detector:
 
     def join(self, waiter: Lane | None, lanes: Iterable[Any]) -> None:
         """A wait that a call makes by itself."""
-        self.settle()
         self._catch_up()
         for lane in lanes:
             self._ordering.wait(waiter, self._ordering.record(lane))
@@ -106,48 +100,71 @@ class Detector:
         with self.lock:
             self._memory(tensor).recorded.add(lane)
 
-    def allocate(self, tensor: Tensor, lane: Lane, line: Event) -> None:
+    def allocate(self, tensor: Tensor, use: Use, is_unset: bool) -> None:
         self._catch_up()
-        holder_of(tensor).memory = memory = _Memory(lane, self._freed)
-        memory.made = line
-        for use in {a.note.made: a.note for a in self._ordering.allocate(lane)}.values():
-            self._found(causes.freed_while_in_use(use, Use(lane, line, True)))
+        memory = self._memory(tensor)  # a hook of the call may have used it already
+        memory.home, memory.made = use.lane, use.line
+        memory.leftovers = self._ordering.allocate(use.lane)
+        if not is_unset:
+            self._take_over(memory, use)
 
     def touch(self, tensor: Tensor, use: Use, exact: bool = True) -> None:
+        if not tensor.numel():
+            return
         memory = self._memory(tensor)
+        if memory.leftovers:
+            self._take_over(memory, use)
         use = use._replace(made=memory.made)
-        if races := self._access(memory, tensor, use, exact):
-            self._found(self._race(races[-1], use))
+        access = Access(use.lane, use.begun, _region(tensor, exact), use.writes, use)
+        if races := self._ordering.access(memory, access):
+            other = races[-1].note
+            in_a_hook = use.lane is not None and other.begun > use.begun
+            self._found(self._race(use, other) if in_a_hook else self._race(other, use))
             self.join(use.lane, {race.stream for race in races})  # as the fix would: no echoes
-        if memory.lent_to_numpy and use.lane and not use.writes and memory.accesses:
-            self._compare_uploads(memory, tensor, use)
+        if memory.uploads is not None:
+            self._compare_uploads(memory.uploads, tensor, access)
 
     def lend_to_numpy(self, tensor: Tensor, array: Any, use: Use) -> None:
-        memory = self._memory(tensor)
-        memory.lent_to_numpy = True
-        for download in self._access(memory, tensor, use, True)[-1:]:
-            self._loans.append(_Loan(weakref.ref(array), download, use))
+        """Which part of the array is read is out of our sight, so all of it must be pending."""
+        memory, region = self._memory(tensor), _region(tensor, True)
+        memory.uploads = memory.uploads or {}
+        downloads = self._ordering.access(memory, Access(None, use.begun, region, False, use))
+        pending = sum(part.size for part in {download.region for download in downloads})
+        if downloads and pending >= region.size > 0:
+            self._loans.append(_Loan(weakref.ref(array), downloads[-1], use))
 
     def conclude(self) -> list[Finding]:
         with self.lock:
             return self._judge_loans(every=True)
 
-    def _access(self, memory: _Memory, tensor: Tensor, use: Use, exact: bool) -> list[Access[Use]]:
-        region = _region(tensor, exact) if tensor.numel() else None
-        return self._ordering.access(memory, use.lane, region, use.writes, use) if region else []
+    def _take_over(self, memory: _Memory, use: Use) -> None:
+        """The first use of new memory must follow the uses of whatever was freed there."""
+        leftovers, memory.leftovers = memory.leftovers, ()
+        pending = (a.note for a in leftovers if not self._ordering.precedes(a, use.lane))
+        for stale in {note.made: note for note in pending}.values():
+            assert isinstance(memory.home, Lane)
+            allocation = use._replace(lane=memory.home, line=memory.made or use.line)
+            self._found(causes.freed_while_in_use(stale, allocation))
 
-    def _compare_uploads(self, memory: _Memory, tensor: Tensor, use: Use) -> None:
+    def _compare_uploads(
+        self, uploads: dict[Region, tuple[Access[Use], int]], tensor: Tensor, new: Access[Use]
+    ) -> None:
         """A write through NumPy is out of our sight, but shows in the next upload."""
-        upload = memory.accesses[-1]
+        for region, (upload, _) in [*uploads.items()]:
+            is_explained = new.writes and (not new.region.exact or new.region.meets(region))
+            if is_explained or self._ordering.precedes(upload, THE_HOST):
+                del uploads[region]
+        if new.writes or new.stream is THE_HOST:
+            return
         checksum = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
-        earlier, sent = memory.last_upload or (upload, checksum)
-        memory.last_upload = upload, checksum
-        is_pending = not self._ordering.precedes(earlier, THE_HOST)
-        if is_pending and earlier.region == upload.region and sent != checksum:
-            self._found(causes.refilled_through_numpy(earlier.note, use))
+        earlier, sent = uploads.pop(new.region, (new, checksum))
+        if len(uploads) < MOST_ACCESSES:
+            uploads[new.region] = new, checksum
+        if sent != checksum:
+            self._found(causes.refilled_through_numpy(earlier.note, new.note))
 
-    def _race(self, earlier: Access[Use], use: Use) -> Finding:
-        return causes.race(earlier.note, use, self._last_waits.get(use.lane))
+    def _race(self, earlier: Use, later: Use) -> Finding:
+        return causes.race(earlier, later, self._last_waits.get(later.lane))
 
     def _found(self, finding: Finding) -> None:
         self._watch.default_handler.found(finding)  # the thread's own is off while we analyse
@@ -167,7 +184,7 @@ class Detector:
             if self._ordering.precedes(loan.download, THE_HOST):
                 continue
             if every or loan.array() is None:
-                findings.append(self._race(loan.download, loan.use))
+                findings.append(self._race(loan.download.note, loan.use))
             else:
                 self._loans.append(loan)
         return findings
@@ -184,9 +201,21 @@ class Detector:
             memory.made = made = holder.history.placed
             if block.serial > self.settled and not block.gpu.provisional:
                 whole = Region(0, ((block.size, 1),))
-                use = Use(lane, Event(Kind.FIRST_SEEN, "", made.stack), True, made)
-                memory.accesses.append(Access(lane, self._backlog[lane.gpu], whole, True, use))
+                use = Use(lane, Event(Kind.FIRST_SEEN, "", made.stack), True, block.serial, made)
+                memory.accesses.append(Access(lane, block.serial, whole, True, use))
         return memory
+
+
+_detectors: weakref.WeakSet[Detector] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for detector in _detectors:
+        detector.lock = threading.RLock()  # the thread that held it has not come along
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _region(tensor: Tensor, exact: bool) -> Region:

@@ -64,7 +64,7 @@ def is_non_blocking(args: Args, kwargs: Kwargs) -> bool:
 def effects_of(call: Call, result: Any) -> Effects | None:
     """None for a call that only makes a view, or answers from what the host knows."""
     name = call.name
-    if name in _NO_KERNEL:
+    if name in _NO_KERNEL or _drops_nothing(call):
         return None
     given = {id(holder_of(tensor)) for tensor in call.tensors}
     made = [tensor for tensor in tensors_in([result]) if id(holder_of(tensor)) not in given]
@@ -82,6 +82,12 @@ def effects_of(call: Call, result: Any) -> Effects | None:
         reads = _numbers(call)  # they chose a view
     writes = targets if leaves_memory_unset(name) else [*targets, *made]
     return Effects(reads, writes, made, partly, always or _waits(call, reads, writes))
+
+
+def _drops_nothing(call: Call) -> bool:
+    if "dropout" not in call.name or not (call.name.endswith("_") or call.kwargs.get("inplace")):
+        return False
+    return call.argument(1, "p") == 0 or call.argument(2, "train", "training") is False
 
 
 def _operands(call: Call) -> list[Tensor]:
@@ -133,6 +139,13 @@ def _indexing_waits(call: Call, target: Tensor) -> bool:
         return has_mask
     fills_by_mask = has_mask and len(chosen) == 1
     return not fills_by_mask and (bool(chosen) or not target.dim())
+
+
+def waits_before_touching(call: Call, tensor: Tensor, writes: bool) -> bool:
+    """Of a call that makes the host wait, and a tensor on the host."""
+    if writes or call.name in waits.INDEXING:
+        return True
+    return tensor is call.argument(0, "data", "obj") and is_copied_directly(tensor)
 
 
 def is_copied_directly(tensor: Tensor) -> bool:

@@ -41,5 +41,7 @@ class Use(NamedTuple):
     """None for the host."""
     line: Event
     writes: bool
+    begun: int
+    """The serial number at which the call began."""
     made: Event | None = None
     """The line that allocated the tensor."""
