@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 import samedevice
 
@@ -58,6 +58,33 @@ def test_an_odd_form_is_healed(first, odd, form):
 def test_the_sample_is_named_in_the_dataset_behind_a_subset():
     [finding], _ = checked(Subset([ROW, ROW, None, ROW], [3, 2, 0]))
     assert "sample 1 (sample 2 of the list)" in finding.message
+
+
+def test_a_move_in_a_collate_function_is_not_blamed_on_the_samples():
+    def stack_on_gpu(samples):
+        return default_collate(samples).cuda()
+
+    with samedevice.check() as report:
+        torch.cuda.init()
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        list(DataLoader(Subset([ROW], [0]), collate_fn=stack_on_gpu, **options))
+    [finding] = report.findings
+    assert (finding.rule, finding.cause) == ("cuda-in-forked-worker", "")
+    assert finding.origin.function.endswith("stack_on_gpu")
+
+
+def test_gpu_samples_of_a_forked_worker_are_blamed_on_the_line_that_makes_them():
+    class Rows(IterableDataset):
+        def __iter__(self):
+            for _ in range(2):
+                row = torch.ones(3, device="cuda")
+                yield row
+
+    with samedevice.check() as report:
+        torch.cuda.init()
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        list(DataLoader(Rows(), batch_size=2, pin_memory=True, **options))
+    assert {f.origin.line for f in report.findings} == {Rows.__iter__.__code__.co_firstlineno + 2}
 
 
 def test_a_collate_function_may_try_the_default_first():

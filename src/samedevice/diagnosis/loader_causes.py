@@ -12,7 +12,7 @@ from samedevice.diagnosis.wording import dtype_name, listed
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
-from samedevice.objects.walk import Node, walk
+from samedevice.objects.walk import Node, is_a, walk
 from samedevice.watch.history import Kind
 from samedevice.watch.stack import locate
 
@@ -69,12 +69,14 @@ def sample_dtypes(case: Case) -> Cause:
 
 def forked_worker(case: Case) -> Cause:
     fetch = case.scene.fetch
-    sample = sample_line(fetch.dataset) if fetch and fetch.samples is not None else None
+    values = (node.value for node in walk(fetch.samples if fetch else None))
+    is_on_gpu = any(is_a(value, Tensor) and value.is_cuda for value in values)
+    sample = sample_line(fetch.dataset) if fetch and is_on_gpu else None
     return Cause(
         Rule.CUDA_IN_FORKED_WORKER,
         sample or case.scene.site,
         "this sample is on the GPU" if sample else "",
-        Help("keep samples on cpu and move the batch in the loop, or start workers with `spawn`"),
+        Help("keep samples on cpu, and pin or move the batch in the main process, or use `spawn`"),
         notes=("even `torch.cuda.is_available()` in the parent is enough to start CUDA",),
         headline="a forked process uses CUDA, which its parent has already started",
         remedies=no_moves_around(sample or case.scene.site) if fetch else (),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from samedevice.compat import seams
 from samedevice.compat.frames import COLLATE_FUNCTIONS
@@ -44,7 +45,11 @@ def observe_loaders(watch: Watch) -> None:
     def stack_samples(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not watch.is_on:
             return original(*args, **kwargs)
-        return watch.handler.screen(Call(original, args, kwargs, run_directly))
+        call = Call(original, args, kwargs, run_directly)
+        batch = watch.handler.screen(call)
+        if get_worker_info() is not None:
+            _descend_from(call.tensors[0], batch)
+        return batch
 
     def collate(original: Any, samples: Any, /, **options: Any) -> Any:
         """torch's function calls itself for each field. We judge the batch as a whole."""
@@ -62,6 +67,13 @@ def observe_loaders(watch: Watch) -> None:
     screened = watch.patches.wrapped(COLLATE_FUNCTIONS[Tensor], stack_samples)
     watch.patches.set_item(COLLATE_FUNCTIONS, Tensor, screened)
     watch.patches.wrap(torch.serialization, "default_restore_location", watch.guard)
+
+
+def _descend_from(sample: Tensor, batch: Tensor) -> None:
+    """A worker stacks into a buffer of torch's own, but the samples chose its GPU."""
+    source, own = history_of(sample), history_of(batch)
+    if source and own and own.place is source.place is not HOST:
+        holder_of(batch).history = History(own.place, source.placed, own.dtype, own.typed)
 
 
 def _mark_as_batch(batch: Any) -> None:
