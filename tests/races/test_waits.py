@@ -46,6 +46,19 @@ def test_a_wait_lets_a_download_arrive(call, side_streams):
     assert [f.rule for f in report.findings] == ([] if CALLS[call] else ["read-before-download"])
 
 
+def stream_facts():
+    pool = [torch.cuda.Stream(priority=priority) for priority in (0, -1, 5, -9) for _ in range(32)]
+    streams = [torch.cuda.default_stream(), *pool]
+    return {(s.stream_id, s.priority, s.device_type) for s in streams}, pool[0].priority_range()
+
+
+@pytest.mark.nullrt
+def test_streams_are_numbered_as_on_cuda():
+    real = stream_facts()
+    with samedevice.virtual_gpus():
+        assert stream_facts() == real
+
+
 @pytest.mark.nullrt
 @pytest.mark.parametrize("call", CALLS)
 def test_cuda_waits_in_the_same_calls(call):

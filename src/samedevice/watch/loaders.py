@@ -47,7 +47,7 @@ def observe_loaders(watch: Watch) -> None:
             return original(*args, **kwargs)
         call = Call(original, args, kwargs, run_directly)
         batch = watch.handler.screen(call)
-        if get_worker_info() is not None:
+        if get_worker_info() is not None and call.tensors:
             _descend_from(call.tensors[0], batch)
         return batch
 
