@@ -227,7 +227,7 @@ def test_padded_lists_are_one_tensor_even_when_their_lengths_agree():
 
 def test_what_padding_cannot_mend():
     assert facts(refusal([ONE, np.ones((1, 1)), ONE], Collate(pad=0))) == ("", (1,), "structure")
-    with pytest.raises(ValueError, match="cannot pad a field of uint8 with -100"):
+    with pytest.raises(ValueError, match="cannot pad the samples: uint8 cannot hold -100"):
         Collate(pad=-100)([np.uint8([1]), np.uint8([1, 2])])
 
 
@@ -276,3 +276,21 @@ def test_misuse(call, error, words):
 def test_the_repr_is_the_call():
     call = "Collate(dtype={'x': torch.float32}, pad=0, skip_bad=True)"
     assert repr(eval(call)) == call
+
+
+def test_named_tuples_with_other_fields_are_not_joined_by_position():
+    turned = namedtuple("Turned", "y x")
+    error = refusal([Point(1, 2), turned(y=2, x=1), Point(1, 2)])
+    assert (error.kind, error.samples) == ("structure", (1,))
+
+
+def test_dicts_and_text_are_taken_out_of_the_arrays_that_numpy_saves_them_in():
+    samples = [{"meta": np.array({"age": n}), "name": np.array(f"p{n}")} for n in (3, 10)]
+    batch = collate(samples)
+    assert (batch["meta"]["age"].tolist(), batch["name"]) == ([3, 10], ["p3", "p10"])
+    assert not samedevice.audit(samples).findings
+
+
+def test_an_unfit_pad_names_the_field():
+    with pytest.raises(ValueError, match="cannot pad field 'mask': bool cannot hold -100"):
+        Collate(pad=-100)([{"mask": [True, True]}, {"mask": [True]}])

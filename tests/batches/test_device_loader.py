@@ -329,3 +329,19 @@ def test_copies_and_pickles(again):
     loader = DeviceLoader(DataLoader(rows, 2), "cpu", torch.cat, sampler=[3, 1])
     assert listed(loader) == listed(again(loader)) == [[3, 1]]
     assert repr(again(loader)) == "<DeviceLoader: DataLoader to cpu>"
+
+
+def test_a_sampler_that_the_loader_ignores_is_refused():
+    class Backwards(DataLoader):
+        def __iter__(self):
+            yield from reversed(self.dataset)
+
+    with pytest.raises(ValueError, match=r"Backwards\.__iter__ decides the order"):
+        list(DeviceLoader(Backwards(range(4)), "cpu", sampler="sequential"))
+
+
+def test_sequential_warns_when_it_undoes_a_split():
+    loader = DataLoader(range(5), batch_size=5, sampler=[4, 3])
+    with pytest.warns(UserWarning, match="all 5 samples, .* only 2") as caught:
+        DeviceLoader(loader, "cpu", sampler="sequential")
+    assert caught[0].filename == __file__

@@ -184,10 +184,10 @@ def test_values_that_cannot_be_looked_at():
 def test_a_loader_brings_its_collation():
     samples = [{"ids": [1] * (1 + n), "y": np.nan if n == 1 else 1} for n in range(4)]
     kinds = lambda loader: [finding.kind for finding in audit(loader).findings]  # noqa: E731
-    assert kinds(DataLoader(samples)) == ["shape", "dtype", "nan"]
-    assert kinds(DeviceLoader(DataLoader(samples), "cpu")) == ["shape", "dtype", "nan"]
+    assert kinds(DataLoader(samples, 2)) == ["shape", "dtype", "nan"]
+    assert kinds(DeviceLoader(DataLoader(samples, 2), "cpu")) == ["shape", "dtype", "nan"]
     assert kinds(DataLoader(samples, collate_fn=list)) == ["nan"]
-    report = audit(DataLoader(samples, collate_fn=Collate(pad={"ids": -1})))
+    report = audit(DataLoader(samples, 2, collate_fn=Collate(pad={"ids": -1})))
     assert repr(report.collate) == "Collate(dtype={'y': torch.float32}, pad={'ids': -1})"
 
 
@@ -285,3 +285,9 @@ def test_samples_without_end_are_cut_short_with_a_note():
 def test_what_cannot_be_audited(data, options, cause):
     with pytest.raises(ValueError, match=cause):
         audit(data, **options)
+
+
+def test_shapes_may_differ_where_each_batch_is_one_sample():
+    samples = [np.ones(2), np.ones(3), np.full(4, np.nan)]
+    assert [finding.kind for finding in audit(DataLoader(samples, 1)).findings] == ["nan"]
+    assert [finding.kind for finding in audit(DataLoader(samples, 2)).findings] == ["shape", "nan"]

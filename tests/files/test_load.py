@@ -291,3 +291,21 @@ def test_an_error_crosses_processes(tmp_path):
     assert (copy.path, copy.reason, str(copy)) == (str(path), "it is empty", str(caught.value))
     with pytest.raises(LoadError, match=r"empty\.pt: it is empty"):
         next(iter(DataLoader([path], batch_size=None, num_workers=1, collate_fn=load)))
+
+
+@pytest.mark.parametrize("opener", [gzip.open, io.FileIO])
+def test_any_file_that_can_seek_gives_its_objects_in_turn(tmp_path, opener):
+    with opener(tmp_path / "log", "wb") as stream:
+        stream.write(b"".join(map(pickle.dumps, "abc")))
+    with opener(tmp_path / "log", "rb") as stream:
+        assert [load(stream), pickle.load(stream), load(stream)] == ["a", "b", "c"]
+
+
+def test_objects_that_no_later_call_can_get_are_warned_of():
+    content = b"".join(map(pickle.dumps, "abc"))
+    pipe = types.SimpleNamespace(read=io.BytesIO(content).read)
+    packed = gzip.compress(content)
+    unpacking = gzip.open(types.SimpleNamespace(read=io.BytesIO(packed).read))  # noqa: SIM115
+    for stream in (pipe, io.BytesIO(packed), unpacking):
+        with pytest.warns(UserWarning, match="more than one object"):
+            assert load(stream) == "a"

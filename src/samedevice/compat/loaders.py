@@ -18,7 +18,10 @@ class _Overlay:
 
     def __getattribute__(self, name: str) -> Any:
         own = _plain(self, "_overlay_own")
-        return own[name] if name in own else super().__getattribute__(name)
+        if name not in own:
+            return super().__getattribute__(name)
+        own["_overlay_read"].add(name)
+        return own[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = _plain(self, "_overlay_own")
@@ -58,13 +61,24 @@ def twin_of(loader: DataLoader[Any], own: dict[str, Any], outfit: Outfit, apart:
     So the state that a subclass keeps stays in one place. A twin that is `apart` also has its own
     persistent workers.
     """
-    hidden = {"_overlay_loader": loader, "_overlay_outfit": outfit, "_overlay_latest": None}
-    return _overlay(loader, own | hidden | ({"_iterator": None} if apart else {}))
+    hidden: dict[str, Any] = {
+        "_overlay_loader": loader,
+        "_overlay_outfit": outfit,
+        "_overlay_latest": None,
+    }
+    hidden |= {"_overlay_read": set()} | ({"_iterator": None} if apart else {})
+    return _overlay(loader, own | hidden)
 
 
 def own_attributes(twin: Any) -> dict[str, Any]:
     own: dict[str, Any] = twin._overlay_own
     return own
+
+
+def attributes_read(twin: Any) -> set[str]:
+    """Those of its own attributes that have been read since this set was last cleared."""
+    read: set[str] = twin._overlay_read
+    return read
 
 
 def latest_iterator(twin: Any) -> Any:

@@ -1,19 +1,17 @@
 """Join samples into a batch, without changing a value."""
 
-import inspect
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-from samedevice.compat.frames import running_fetch
 from samedevice.data.batching import memory
 from samedevice.data.batching.columns import Number
 from samedevice.data.batching.errors import CollateError, Misfit
 from samedevice.data.batching.joiner import Joiner
-from samedevice.data.batching.provenance import Source
+from samedevice.data.batching.provenance import source_of
 
 __all__ = ["Collate", "CollateError", "collate"]
 
@@ -59,9 +57,9 @@ class Collate:
         try:
             batch, misfits = self._joiner.join(samples, allocate)
         except Misfit as misfit:
-            raise misfit.as_error(_source_of(samples)) from None
+            raise misfit.as_error(source_of(samples, __name__)) from None
         for skipped in misfits:
-            warnings.warn(skipped.as_notice(_source_of(samples)), stacklevel=2)
+            warnings.warn(skipped.as_notice(source_of(samples, __name__)), stacklevel=2)
         return batch
 
     def __repr__(self) -> str:
@@ -93,15 +91,3 @@ def joiner_of(collate_fn: Any) -> Joiner | None:
     collate_fn = _PLAIN if collate_fn is collate else collate_fn
     is_ours = isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__
     return collate_fn._joiner if is_ours else None
-
-
-def _source_of(samples: Sequence[Any]) -> Source | None:
-    """A collate function is not told the samples' indices, but its DataLoader has them."""
-    caller = inspect.currentframe()
-    while caller and caller.f_globals is globals():
-        caller = caller.f_back
-    # Only the direct caller counts: a function in between may have dropped or sorted samples.
-    fetch = running_fetch([caller] if caller else [])
-    if fetch is None or fetch.indices is None or len(fetch.indices) != len(samples):
-        return None
-    return Source(fetch.dataset, fetch.indices)

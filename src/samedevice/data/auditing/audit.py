@@ -86,13 +86,19 @@ class Auditor:
         return self._report(groups, Verdict("file", files.sample), notes)
 
     def _of_dataset(self, dataset: Any, name: str | None) -> AuditReport:
-        joiner, is_batched, start_worker, notes = None, True, None, []
+        joiner, is_batched, mixes, start_worker, notes = None, True, True, None, []
         if isinstance(loader := dataset, DataLoader):
             dataset, joiner = loader.dataset, joiner_of(loader.collate_fn)
             is_batched = joiner is not None or loader.collate_fn is default_collate
             start_worker = loader.worker_init_fn
+            mixes = loader.batch_size != 1
             if not is_batched:
-                notes.append("the loader has its own collation, so samples were not compared")
+                how = (
+                    "makes no batches" if loader.batch_sampler is None else "has its own collation"
+                )
+                notes.append(f"the loader {how}, so samples were not compared")
+            elif not mixes:
+                notes.append("each batch is one sample, so shapes and keys were not compared")
         name = name or type(dataset).__name__
         is_indexed = _is_indexed(dataset)
         if is_indexed and not len(dataset):
@@ -113,6 +119,7 @@ class Auditor:
             source.sample if is_indexed else streamed_sample,
             joiner,
             lambda path: is_batched and not (path and path[0] in transformed),
+            mixes,
         )
         return self._report([(name, tally)], verdict, notes)
 

@@ -40,8 +40,7 @@ class FileReader:
         reading = start_reading(device, self.allowance, self.headers_only)
         content = read_file(path, reading)
         self._saved_devices = reading.saved_devices
-        is_wrapped = isinstance(content, np.ndarray) and content.dtype == object
-        return content.item() if is_wrapped and not content.ndim else content  # np.save(a_dict)
+        return content
 
     def saved_device(self, tensor: Tensor) -> str | None:
         if tensor.layout is not torch.strided:

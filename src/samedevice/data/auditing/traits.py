@@ -13,6 +13,7 @@ from samedevice.compat.collation import registered_collation
 from samedevice.data.batching.columns import NUMBERS
 from samedevice.data.batching.errors import dtype_name, type_name
 from samedevice.data.batching.memory import torch_dtype
+from samedevice.data.batching.structure import is_boxed
 
 Shape = tuple[int, ...]
 Values = Tensor | np.ndarray[Any, Any] | int | float | complex | None
@@ -47,6 +48,8 @@ class Traits(NamedTuple):
 
 def examine(value: Any, device_of: DeviceOf, is_root: bool) -> tuple[Traits, Values, Parts]:
     """The value's traits, the numbers that it holds, and the fields inside it."""
+    if is_boxed(value):
+        value = value.item()
     if isinstance(value, Tensor):
         return *_of_tensor(value, device_of), ()
     if isinstance(value, np.ndarray):

@@ -32,7 +32,9 @@ _ADVICE_FOR_UNREADABLE = {
 
 
 class Verdict:
-    """`joiner` is the `Collate` in use. `compares` says which fields reach it as they are."""
+    """`joiner` is the `Collate` in use. `compares` says which fields reach it as they are, and
+    `mixes` whether a batch has several samples.
+    """
 
     def __init__(
         self,
@@ -40,8 +42,10 @@ class Verdict:
         sample: Callable[[Entry, FieldPath], Sample],
         joiner: Joiner | None = None,
         compares: Callable[[FieldPath], bool] = lambda path: True,
+        mixes: bool = True,
     ) -> None:
         self._noun, self._sample, self._joiner, self._compares = noun, sample, joiner, compares
+        self._harmless = () if mixes else ("shape", "structure")
 
     def on(self, name: str, tally: Tally) -> tuple[Group, list[AuditFinding]]:
         faults: list[tuple[FieldPath, Fault]] = []
@@ -53,7 +57,7 @@ class Verdict:
                 # A file may hold anything, as long as the dataset does not pass it on.
                 is_exempt = fault.kind == "unsupported" and self._noun == "file"
                 if not is_exempt and (self._compares(path) or fault.kind not in _OF_COLLATION):
-                    if not self._is_met(fault, path, field):
+                    if not (fault.kind in self._harmless or self._is_met(fault, path, field)):
                         faults.append((path, fault))
                 elif fault.kind == "unsupported":
                     opaque.append(path)
@@ -79,8 +83,9 @@ class Verdict:
         if beyond := beyond + opaque:
             yield f"it still raises on {_named(beyond)}, which the dataset must mend or drop"
         for_whole = {option for path, f in faults if not path for option in f.options or ()}
-        if self._noun == "file" and for_whole & {"dtype", "pad"}:
-            yield "if a dataset returns these as a field, name it, as in dtype={'image': ...}"
+        if self._noun == "file" and (options := for_whole & {"dtype", "pad"}):
+            example = f"{min(options)}={{'image': ...}}"
+            yield f"if a dataset returns these as a field, name it, as in {example}"
 
     def _unreadable(self, tally: Tally) -> Fault:
         cases = tally.unreadable

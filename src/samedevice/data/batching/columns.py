@@ -28,6 +28,10 @@ _PYTHON_DTYPES = {
 _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
+class UnfitPad(Exception):
+    """The value to pad with is none of the field's dtype."""
+
+
 def stack(
     values: Sequence[Any],
     types: set[type],
@@ -143,7 +147,7 @@ def _stack_padded(
     )
     if any(tensor.shape != shape[1:] for tensor in tensors):
         if not _fits(filler := _as_tensor(pad, 0, None), dtype):
-            raise ValueError(f"cannot pad a field of {dtype_name(dtype)} with {pad!r}")
+            raise UnfitPad(f"{dtype_name(dtype)} cannot hold {pad!r}")
         batch.fill_(filler.to(dtype))
     with torch.set_grad_enabled(torch.is_grad_enabled() and get_worker_info() is None):
         for position, tensor in enumerate(tensors):

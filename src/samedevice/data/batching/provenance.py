@@ -1,6 +1,7 @@
 """Says which sample of a dataset is meant, and which files it comes from."""
 
 import bisect
+import inspect
 import io
 import operator
 import os
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
 
+from samedevice.compat.frames import running_fetch
 from samedevice.objects.walk import is_a
 
 _MOST_SHOWN = 8
@@ -27,6 +29,21 @@ class StandIn:
     """Reads `dataset` for a DataLoader, and has no place in a message."""
 
     dataset: Any
+
+
+def source_of(samples: Sequence[Any], asker: str) -> Source | None:
+    """A collate function is not told the samples' indices, but its DataLoader has them.
+
+    Only the direct caller of `asker`, a module or a package, counts: a function in between may
+    have dropped or sorted samples.
+    """
+    caller = inspect.currentframe()
+    while caller and caller.f_globals.get("__name__", "").startswith((__name__, asker)):
+        caller = caller.f_back
+    fetch = running_fetch([caller] if caller else [])
+    if fetch is None or fetch.indices is None or len(fetch.indices) != len(samples):
+        return None
+    return Source(fetch.dataset, fetch.indices)
 
 
 def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:

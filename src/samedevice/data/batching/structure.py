@@ -4,12 +4,13 @@ import copy
 from collections.abc import Hashable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from samedevice.compat.collation import registered_collation
-from samedevice.data.batching.columns import NUMBERS, STACKABLE, Number, stack
+from samedevice.data.batching.columns import NUMBERS, STACKABLE, Number, UnfitPad, stack
 from samedevice.data.batching.errors import Kind, Misfit, type_name
-from samedevice.data.batching.fields import FieldPath
+from samedevice.data.batching.fields import FieldPath, field_name
 from samedevice.data.batching.memory import Allocate
 from samedevice.data.batching.options import PerField
 from samedevice.objects.layout import per_type
@@ -41,6 +42,8 @@ class Assembly:
         if registered := registered_collation(values[0]):
             return registered(values)
         types = set(map(type, values))
+        if np.ndarray in types and any(map(is_boxed, values[:1] if len(types) == 1 else values)):
+            return self._join([v.item() if is_boxed(v) else v for v in values], path)
         if type(None) in types:
             odd = [position for position, value in enumerate(values) if value is None]
             raise Misfit(Kind.NONE, odd, "None in place of a value")
@@ -53,7 +56,11 @@ class Assembly:
             raise Misfit.of_minority(Kind.STRUCTURE, traits, "{} where others have {}".format)
         family = families.pop()
         if family == _NUMERIC:
-            return stack(values, types, self.allocate, self.dtype.of(path), pad)
+            try:
+                return stack(values, types, self.allocate, self.dtype.of(path), pad)
+            except UnfitPad as error:
+                subject = f"field {field_name(path)!r}" if path else "the samples"
+                raise ValueError(f"cannot pad {subject}: {error}") from None
         if family == _MAPPING:
             return self._join_mappings(values, path)
         if family == _SEQUENCE:
@@ -97,6 +104,8 @@ class Assembly:
             kind = Kind.RAGGED if are_rows else Kind.STRUCTURE
             raise Misfit.of_minority(kind, lengths, "length {} among {}".format)
         names = getattr(first, "_fields", None) if isinstance(first, tuple) else None
+        if names is not None and len(set(map(type, values))) > 1:
+            _check_names([getattr(value, "_fields", names) for value in values])
         keys: Sequence[Hashable] = names or range(len(first))
         columns = zip(keys, zip(*values, strict=True), strict=True)
         fields = [self.field(column, (*path, key)) for key, column in columns]
@@ -115,6 +124,13 @@ class Assembly:
         return batch
 
 
+def is_boxed(value: Any) -> bool:
+    """NumPy saves a dict or a string as an array without dimensions."""
+    if type(value) is not np.ndarray or value.ndim or value.dtype.kind not in "OSU":
+        return False
+    return not isinstance(value.item(), STACKABLE)
+
+
 @per_type
 def _family(cls: type) -> str | None:
     for family, members in _FAMILIES.items():
@@ -129,6 +145,12 @@ def _holds_numbers(value: Any, rows: tuple[type[Sequence[Any]], ...]) -> bool:
     return all(issubclass(cls, NUMBERS) for cls in set(map(type, value))) or all(
         _holds_numbers(row, (list, tuple)) for row in value
     )
+
+
+def _check_names(names: list[tuple[str, ...]]) -> None:
+    """Named tuples are joined by position."""
+    if len(set(names)) > 1:
+        raise Misfit.of_minority(Kind.STRUCTURE, names, "the fields {} among {}".format)
 
 
 def _have_same_keys(mappings: Sequence[Mapping[Any, Any]]) -> bool:

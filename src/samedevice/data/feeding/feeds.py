@@ -14,6 +14,7 @@ from samedevice.data.batching import memory
 from samedevice.data.batching.provenance import describe_sample
 from samedevice.data.collation import collate, joiner_of
 from samedevice.data.feeding.fetching import IDLE, Batcher, Reader
+from samedevice.data.feeding.order import OrderWatch
 from samedevice.data.feeding.recycling import Recycler
 
 
@@ -46,6 +47,7 @@ class LoaderFeed(Feed):
         super().__init__(loader)
         self._own_collate_fn = False
         self._is_plain = loaders.iterates_plainly(loader)
+        self._order = OrderWatch(is_sure=self._is_plain or not order)
         self._outfit = _Outfit(self.keeps_position)
         apart = bool(order) or not self.keeps_position
         self.loader = loaders.twin_of(loader, order, self._outfit, apart)
@@ -75,8 +77,8 @@ class LoaderFeed(Feed):
         loaders.drop_broken_workers(self.loader)
         if device.type == "cuda" and self.loader.pin_memory and self.loader.num_workers:
             with torch.cuda.device(device):  # the pinning thread would open the first GPU too
-                return super().start(device)
-        return super().start(device)
+                return self._order.start(self.loader)
+        return self._order.start(self.loader)
 
     def abandon(self, batches: Iterator[Any], error: BaseException) -> None:
         iterator = batches if self._is_plain else loaders.latest_iterator(self.loader)

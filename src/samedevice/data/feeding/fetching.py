@@ -1,6 +1,5 @@
 """What torch's iterator gets in place of the loader's dataset and collate function."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, get_worker_info
 
-from samedevice.compat.frames import running_fetch
 from samedevice.compat.loaders import set_worker_dataset
 from samedevice.data.batching import memory
 from samedevice.data.batching.errors import Misfit
@@ -21,6 +19,7 @@ from samedevice.data.batching.provenance import (
     StandIn,
     describe_failure,
     describe_samples,
+    source_of,
 )
 from samedevice.data.collation import joiner_of
 from samedevice.data.feeding.npy_batches import NpyBatches, Unread
@@ -136,10 +135,4 @@ class Batcher:
 def _source_of(samples: Any) -> Source | None:
     if isinstance(samples, Unread):
         return samples.source
-    caller = inspect.currentframe()
-    while caller and caller.f_globals.get("__package__") == __package__:
-        caller = caller.f_back
-    fetch = running_fetch([caller] if caller else [])
-    if fetch is None or fetch.indices is None or not isinstance(samples, list):
-        return None
-    return Source(fetch.dataset, fetch.indices) if len(fetch.indices) == len(samples) else None
+    return source_of(samples, __package__) if isinstance(samples, list) else None

@@ -1,9 +1,19 @@
 """Puts another sampler in the place of a DataLoader's."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
+
+from samedevice.compat.loaders import attributes_read
 
 # What frameworks pass when they build a DataLoader again, in order to shard it.
 _REBUILT = {
@@ -36,6 +46,8 @@ def reordering(loader: Any, sampler: Any, rebuilt: dict[str, Any]) -> dict[str, 
     is_by_name = isinstance(sampler, str)
     sampler = _as_sampler(sampler, loader.dataset)
     batches = loader.batch_sampler
+    if is_by_name:
+        _check_coverage(getattr(batches, "sampler", loader.sampler), len(sampler))
     if batches is None:
         if is_by_name and isinstance(loader.sampler, BatchSampler):  # the dataset reads batches
             return {"sampler": _around(sampler, loader.sampler, is_loaders_own=False)}
@@ -56,6 +68,16 @@ def _as_sampler(sampler: Any, dataset: Any) -> Any:
     return sampler
 
 
+def _check_coverage(own: Any, count: int) -> None:
+    """A split that was made by the sampler is lost with it."""
+    if isinstance(own, SubsetRandomSampler | Sequence) and len(own) < count:
+        warnings.warn(
+            f'"sequential" reads all {count:,} samples, and the loader\'s own sampler only '
+            f"{len(own):,}; to keep to those, pass sampler=sorted(indices)",
+            stacklevel=4,
+        )
+
+
 def _around(sampler: Any, batches: Any, is_loaders_own: bool) -> Any:
     cls = type(batches)
     if not (cls is BatchSampler or (is_loaders_own and issubclass(cls, BatchSampler))):
@@ -63,3 +85,29 @@ def _around(sampler: Any, batches: Any, is_loaders_own: bool) -> Any:
     if isinstance(sampler, BatchSampler):
         raise TypeError("`sampler` must give single indices, as the loader makes the batches")
     return cls(sampler, batches.batch_size, batches.drop_last)
+
+
+class OrderWatch:
+    """A subclass's `__iter__` may have an order of its own, and never ask for the sampler."""
+
+    def __init__(self, is_sure: bool) -> None:
+        self._is_sure = is_sure
+
+    def start(self, twin: DataLoader[Any]) -> Iterator[Any]:
+        attributes_read(twin).clear()
+        batches = iter(twin)
+        if self._is_heeded(twin):
+            return batches
+        return itertools.chain(self._first(twin, batches), batches)
+
+    def _first(self, twin: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+        attributes_read(twin).clear()  # `len` may have asked since
+        for batch in itertools.islice(batches, 1):
+            if not self._is_heeded(twin):
+                name = type(twin).__name__
+                raise ValueError(f"{name}.__iter__ decides the order, so `sampler` cannot")
+            yield batch
+
+    def _is_heeded(self, twin: DataLoader[Any]) -> bool:
+        self._is_sure |= not attributes_read(twin).isdisjoint(("sampler", "batch_sampler"))
+        return self._is_sure

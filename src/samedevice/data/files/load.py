@@ -78,7 +78,7 @@ def read_file(file: File, reading: Reading) -> Any:
             status = os.fstat(stream.fileno())
             is_regular = stat.S_ISREG(status.st_mode)
             source = Source(stream, status.st_size) if is_regular else in_memory(stream.read)
-            return _explaining(source, reading, path, whole=True)
+            return _explaining(source, reading, path)
     if isinstance(file, io.TextIOBase):
         raise TypeError('`load` needs a binary file: open it with "rb"')
     if not hasattr(file, "read"):
@@ -86,15 +86,13 @@ def read_file(file: File, reading: Reading) -> Any:
         raise TypeError(f"`load` takes a path or a binary file, not {type(file).__name__}{hint}")
     name = getattr(file, "name", None)
     name = name if isinstance(name, str) and name else f"<{type(file).__name__}>"
-    return _explaining(file, reading, name, whole=False)
+    return _explaining(file, reading, name)
 
 
-def _explaining(file: Source | IO[bytes], reading: Reading, path: str, whole: bool) -> Any:
+def _explaining(file: Source | IO[bytes], reading: Reading, path: str) -> Any:
     """Read, and turn whatever a damaged file causes into one kind of error."""
     try:
-        source = file if isinstance(file, Source) else _source_of(file)
-        reading.earn(source.left)
-        content = _read(_unpacked(source, reading), reading, path if whole else None)
+        content, leaves_others = _first_object(file, reading)
     except Exception as error:
         if _is_of_the_machine(error):
             error.add_note(f"while loading {path}")
@@ -107,7 +105,31 @@ def _explaining(file: Source | IO[bytes], reading: Reading, path: str, whole: bo
         raise LoadError(f"it is {state}: {str(error)[:300] or repr(error)}", path) from error
     if reading.refused:
         raise LoadError(reading.allowance.refusal(reading.refused).reason, path)
+    if leaves_others and not reading.headers_only:
+        warnings.warn(
+            f"{path} holds more than one object, and this is the first; to get them all, call "
+            "`load` once for each on a file that can seek, as from `open` or `gzip.open`",
+            stacklevel=4,
+        )
     return content
+
+
+def _first_object(file: Source | IO[bytes], reading: Reading) -> tuple[Any, bool]:
+    """And whether others follow that the next call will not get."""
+    if isinstance(file, Source):
+        source, start = file, None
+    else:
+        start = file.tell() if _can_seek(file) else None
+        source = _source_of(file, start)
+    reading.earn(source.left)
+    unpacked = _unpacked(source, reading)
+    signature = unpacked.peek(2)
+    content = _read(unpacked, reading)
+    if isinstance(file, Source) or start is None or unpacked is not source:
+        return content, unpacked.peek(2) == signature
+    if source.stream is not file and source.left:
+        file.seek(start + source.stream.tell())
+    return content, False
 
 
 def _is_of_the_machine(error: Exception) -> bool:
@@ -116,11 +138,10 @@ def _is_of_the_machine(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def _source_of(file: IO[bytes]) -> Source:
+def _source_of(file: IO[bytes], start: int | None) -> Source:
     # Others may return less than is asked for, or seek back by unpacking from their start.
-    if not (isinstance(file, _PLAIN_FILES) and _can_seek(file)):
+    if start is None or not isinstance(file, _PLAIN_FILES):
         return in_memory(file.read)
-    start = file.tell()
     file.seek(0, os.SEEK_END)
     end = file.tell()
     file.seek(start)
@@ -129,7 +150,8 @@ def _source_of(file: IO[bytes]) -> Source:
 
 def _can_seek(file: IO[bytes]) -> bool:
     try:
-        return file.seekable()
+        # A GzipFile says that it can, even if the stream beneath it cannot.
+        return file.seekable() and getattr(file, "fileobj", file).seekable()
     except AttributeError:  # a member of a tar stream
         return False
 
@@ -147,19 +169,11 @@ def _unpacked(source: Source, reading: Reading) -> Source:
     return source
 
 
-def _read(source: Source, reading: Reading, path: str | None = None) -> Any:
-    start = source.peek(npy.PREFIX)
-    found = format_of(start)
+def _read(source: Source, reading: Reading) -> Any:
+    found = format_of(source.peek(npy.PREFIX))
     if found in _UNPACKERS:
         raise LoadError("it is compressed twice; unpack it once")
-    content = _READERS.get(found, _read_unmarked)(source, reading)
-    if path and not reading.headers_only and start[:2] == source.peek(2) and not reading.refused:
-        warnings.warn(
-            f"{path} holds more than one object, and this is the first; to get them all, open "
-            "the file and call `load` on it once for each",
-            stacklevel=5,
-        )
-    return content
+    return _READERS.get(found, _read_unmarked)(source, reading)
 
 
 def _read_unmarked(source: Source, reading: Reading) -> Any:
