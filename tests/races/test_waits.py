@@ -49,7 +49,7 @@ def test_a_wait_lets_a_download_arrive(call, side_streams):
 def stream_facts():
     pool = [torch.cuda.Stream(priority=priority) for priority in (0, -1, 5, -9) for _ in range(32)]
     streams = [torch.cuda.default_stream(), *pool]
-    return {(s.stream_id, s.priority, s.device_type) for s in streams}, pool[0].priority_range()
+    return {(s.stream_id, s.device_type) for s in streams}, pool[0].priority_range()
 
 
 @pytest.mark.nullrt

@@ -6,6 +6,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from samedevice.compat.patches import Seam
@@ -17,6 +18,7 @@ RUN_PROCESS = Seam(BaseProcess, "_bootstrap")
 NEW_GROUP = Seam(c10d, "_new_process_group_helper")
 SET_DEFAULT_GROUP = Seam(c10d, "_update_default_pg")
 DEVICE_FOR_OBJECTS = Seam(c10d, "_get_object_coll_device")
+FUTURE_WAIT = Seam(torch._C.Future, "wait")
 # DistributedDataParallel talks from C++. These take the group and the tensors first.
 DDP_COLLECTIVES = [
     Seam(dist, "_verify_params_across_processes"),

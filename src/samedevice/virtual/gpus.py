@@ -18,6 +18,7 @@ from samedevice.virtual.facade import simulate_facade
 from samedevice.virtual.factories import Factories, set_storage
 from samedevice.virtual.generators import generator_on_any_device, simulate_generators
 from samedevice.virtual.machine import Machine
+from samedevice.virtual.races.collectives import follow_collectives
 from samedevice.virtual.races.tracker import Tracker
 from samedevice.virtual.replicas import simulate_replicas
 from samedevice.virtual.storages import simulate_storages
@@ -72,6 +73,7 @@ class VirtualGpus:
             simulate(machine)
         streams = simulate_streams(machine)
         self._races = Tracker(machine, streams.detector, streams.current_lane)
+        follow_collectives(machine, streams.detector, streams.current_lane)
         self._detector = streams.detector
 
     def _retire(self) -> None:
