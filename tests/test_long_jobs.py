@@ -100,6 +100,23 @@ def after_rotating(path):
     assert torch.load("previous")["w"].tolist() == [0, 0]
 
 
+def by_linking(path):
+    torch.save(NEW, "last")
+    Path(path).unlink()
+    os.link("last", path)
+
+
+def by_a_symbolic_link(path):
+    torch.save(NEW, "last")
+    Path(path).unlink()
+    Path(path).symlink_to("last")
+
+
+def after_emptying(path):
+    Path(path).write_text("")
+    torch.save(NEW, path)
+
+
 def through_a_link(path):
     Path("link").symlink_to(path)
     torch.save(NEW, "link")
@@ -117,6 +134,9 @@ def through_a_link(path):
         by_copy,
         after_deleting,
         after_rotating,
+        after_emptying,
+        by_linking,
+        by_a_symbolic_link,
         through_a_link,
     ],
 )
@@ -132,10 +152,12 @@ def test_old_weights_stay_and_the_program_reads_back_its_own(scratch, save):
     assert not list(Path().glob("draft*"))
 
 
-@pytest.mark.parametrize("old", ["legacy", "safetensors"])
+@pytest.mark.parametrize("old", ["legacy", "pickle", "safetensors"])
 def test_weights_are_known_by_their_content(scratch, old):
     if old == "legacy":
         torch.save(OLD, "best", _use_new_zipfile_serialization=False)
+    elif old == "pickle":
+        Path("best").write_bytes(pickle.dumps(torch.nn.Linear(2, 2)))
     else:
         safetensors.torch.save_file(OLD, "best")
     before = Path("best").read_bytes()
@@ -170,6 +192,13 @@ def test_a_folder_of_old_weights_is_not_deleted(scratch):
         torch.save(NEW, "run/best")
     assert torch.load("run/best")["w"].tolist() == [0, 0]
     assert scratch.spared() == [str(Path(name).absolute()) for name in ("run", "run/best")]
+
+
+def test_a_folder_seems_empty_once_its_old_weights_are_deleted(scratch):
+    with protected_saves(scratch):
+        Path("run/best").unlink()
+        Path("run").rmdir()
+    assert torch.load("run/best")["w"].tolist() == [0, 0]
 
 
 def test_other_writes_happen(scratch):

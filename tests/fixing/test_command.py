@@ -3,9 +3,12 @@
 import pytest
 
 from commands import python, samedevice
-from fixing.mending import search_for, write
+from fixing.mending import mended, search_for, write
 from samedevice.cli.main import main
+from samedevice.findings.records import Report
 from samedevice.fixes.patch import Patch
+from samedevice.fixes.proof import Run
+from samedevice.fixes.search import Search
 
 MODEL = """\
 import torch
@@ -101,3 +104,14 @@ def test_a_run_of_several_ranks_is_refused(monkeypatch, capsys):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert main(["fix", "train.py"]) == 2
     assert "several ranks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("batches", "is_proven"), [(3, False), (6, True)])
+def test_a_run_that_times_out_before_the_fault_proves_nothing(tmp_path, batches, is_proven):
+    path = write(tmp_path, "torch.ones(2).cuda().numpy()\n")
+    finding = mended(path)[0].steps[0].finding
+    first = Run(Report([finding]), timed_out=True, arrivals=((finding, (5, 0)),))
+    patched = Run(Report(checked={"batches": batches}), timed_out=True)
+    state = Search(lambda files, _: patched if files else first, unsafe=False).mend(Patch())
+    assert bool(state.steps) == is_proven
+    assert all("--timeout" in problem.objections[0] for problem in state.open)

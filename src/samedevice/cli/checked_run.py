@@ -17,7 +17,6 @@ from samedevice.cli.usage import as_usage_errors, gpu_count, seconds, step_count
 from samedevice.findings.ledger import Ledger
 from samedevice.findings.records import Report
 from samedevice.report.config import Config
-from samedevice.report.suppression import Suppressions
 from samedevice.runtime.ranks import await_ranks, shared_folder
 
 DID_NOT_FINISH = 3
@@ -59,14 +58,14 @@ def discard_shared_scratch() -> None:
 def checked_run(
     program: Program,
     options: argparse.Namespace,
-    ledger: Ledger | None = None,
+    ledger: Ledger,
     *,
-    stuck: Callable[[Report], int] | None = None,
+    stuck: Callable[[Report], int],
 ) -> Report:
     """Run `program` in this process, past its faults.
 
     Args:
-        ledger: Takes the findings. By default one that hides what the project ignores.
+        ledger: Takes the findings.
         stuck: Is given the report, in another thread, if the program cannot be stopped at its
             timeout. The process then ends with the status that it returns.
     """
@@ -79,7 +78,6 @@ def checked_run(
     from samedevice.runtime.scratch import Scratch
 
     gpus = None if getattr(options, "real", False) else config.virtual_gpus or 1
-    ledger = ledger or Ledger(screen=Suppressions(config).screen)
     report, process, shared = ledger.report, os.getpid(), _shared_scratch()
     scratch = Scratch.at(shared or Path(tempfile.mkdtemp(prefix="samedevice-")))
     witness = scratch.folder / "cut"
@@ -99,7 +97,7 @@ def checked_run(
         status = DID_NOT_FINISH
         try:
             conclude()
-            status = stuck(report) if stuck else status
+            status = stuck(report)
         finally:
             os._exit(status)
 

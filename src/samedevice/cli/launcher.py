@@ -69,7 +69,7 @@ class Program:
         except UsageError:
             raise
         except BaseException as error:
-            if is_our_bug(error.__traceback__):
+            if is_our_bug(error):
                 raise
             strip_chain(error)
             sys.excepthook(type(error), error, error.__traceback__)

@@ -21,9 +21,11 @@ from typing import NoReturn
 from samedevice.cli.checked_run import checked_run, configuration
 from samedevice.cli.launcher import Program
 from samedevice.cli.usage import UsageError
-from samedevice.findings.records import Report
+from samedevice.findings.ledger import Ledger
+from samedevice.findings.records import Finding, Report
 from samedevice.fixes.overlay import overlaid
-from samedevice.fixes.proof import Run
+from samedevice.fixes.proof import Progress, Run, progress
+from samedevice.report.suppression import Suppressions
 
 # A fork saves importing torch for each run. Other systems' libraries do not survive one.
 FORKS = sys.platform == "linux"
@@ -95,20 +97,27 @@ class Trial:
     def _check(self, folder: Path) -> None:
         from samedevice.runtime.children import here_and_in_children
         from samedevice.runtime.layer_outputs import noting_layer_outputs
+        from samedevice.watch.mode import Watch
 
         program = self._program()
-        timeout, start = configuration(program, self.options).timeout, time.monotonic()
+        config, start = configuration(program, self.options), time.monotonic()
+        arrivals: list[tuple[Finding, Progress]] = []
+
+        def note_arrival(finding: Finding) -> None:
+            if Watch.current is not None:
+                arrivals.append((finding, progress(Watch.current.totals())))
 
         def deliver(report: Report) -> int:
-            is_late = timeout is not None and time.monotonic() - start >= timeout
-            timed_out = is_late and not report.finished
-            _deliver(folder, Run(report, timed_out=timed_out, layers=tuple(layers)))
+            is_late = config.timeout is not None and time.monotonic() - start >= config.timeout
+            run = Run(report, layers=tuple(layers), arrivals=tuple(arrivals))
+            _deliver(folder, replace(run, timed_out=is_late and not report.finished))
             return 0
 
         _seed()
         overlay = functools.partial(overlaid, dict(self.files))
+        ledger = Ledger(note_arrival, Suppressions(config).screen)
         with here_and_in_children(overlay), noting_layer_outputs() as layers:
-            deliver(checked_run(program, self.options, stuck=deliver))
+            deliver(checked_run(program, self.options, ledger, stuck=deliver))
 
     def _program(self) -> Program:
         program = Program.parse(self.options.program, self.options.is_module)

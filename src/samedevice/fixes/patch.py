@@ -27,7 +27,10 @@ class Splice(NamedTuple):
     text: str
 
     def touches(self, other: "Splice") -> bool:
-        return self != other and self.start <= other.end and other.start <= self.end
+        """Two edits may share a change, such as an import. A line can move only once, though."""
+        if self == other:
+            return not self.text and self.start < self.end
+        return self.start <= other.end and other.start <= self.end
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Judges a patched run against the run before it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from samedevice.findings.catalogue import Rule
@@ -14,6 +15,14 @@ _RETRAINED = (
     Rule.WRONG_GENERATOR,
 )
 
+Progress = tuple[int, int]
+
+
+def progress(checked: Mapping[str, int]) -> Progress:
+    """Steps first: they, unlike tensors, are as many in a patched run as in a healed one."""
+    tensors = checked.get("gpu_tensors", 0)
+    return sum(checked.values()) - tensors, tensors
+
 
 @dataclass(frozen=True)
 class Run:
@@ -23,6 +32,8 @@ class Run:
     error_output: str = ""
     timed_out: bool = False
     layers: tuple[LayerOutput, ...] = ()
+    arrivals: tuple[tuple[Finding, Progress], ...] = ()
+    """How far the program had come when each finding first showed."""
 
     @property
     def crash(self) -> str | None:
@@ -44,6 +55,12 @@ def breakage(before: Run, after: Run) -> str | None:
     if after.crash and after.crash != before.crash:
         return f"the program then fails: {after.crash}"
     return None
+
+
+def falls_short(before: Run, after: Run, finding: Finding) -> bool:
+    """Whether the finding may be missing only because time ran out before it."""
+    arrivals = (reached for known, reached in before.arrivals if known is finding)
+    return after.timed_out and any(progress(after.report.checked) <= mark for mark in arrivals)
 
 
 def lost_gpu_work(before: Run, after: Run) -> str | None:

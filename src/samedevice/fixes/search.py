@@ -15,6 +15,7 @@ from samedevice.findings.records import Finding, Help
 from samedevice.fixes import proof
 from samedevice.fixes.patch import EditError, Patch
 from samedevice.fixes.proof import Run
+from samedevice.fixes.source import end_of
 
 _MOST_RUNS = 50
 _LONGEST_CHAIN = 8  # of findings that each appear only once the last is mended
@@ -121,9 +122,10 @@ class Search:
             return str(error)
         rules = ", ".join(dict.fromkeys(step.finding.rule for step in batch))
         run = self._run(patch, f"with {'an edit' if len(batch) == 1 else 'edits'} for {rules}")
-        remaining = {_place(finding, _as_is, site=True) for finding in run.report.findings}
-        if any(_place(step.finding, patch.follow, site=True) in remaining for step in batch):
+        if any(_is_same(s.finding, found, patch) for s in batch for found in run.report.findings):
             return "the fault remains"
+        if any(proof.falls_short(state.run, run, step.finding) for step in batch):
+            return "time ran out before the patched program came so far; raise --timeout"
         if objection := proof.breakage(state.run, run):
             self._require_repeatable(state)
             return objection
@@ -183,8 +185,12 @@ def _as_is(location: Location) -> tuple[str, int, int]:
     return os.path.realpath(location.path), location.line, location.column
 
 
-def _place(
-    finding: Finding, position: Callable[[Location], tuple[str, int, int]], site: bool = False
-) -> Hashable:
-    origin = position(finding.origin or finding.site)
-    return finding.rule, origin, position(finding.site) if site else None
+def _place(finding: Finding, position: Callable[[Location], tuple[str, int, int]]) -> Hashable:
+    return finding.rule, position(finding.origin or finding.site)
+
+
+def _is_same(old: Finding, new: Finding, patch: Patch) -> bool:
+    """By the whole site: `net(x)` and `net(x) == y` start alike, and are two faults."""
+    starts_alike = patch.follow(old.site) == _as_is(new.site)
+    is_no_longer = _as_is(end_of(new.site)) <= patch.follow(end_of(old.site))
+    return starts_alike and is_no_longer and _place(old, patch.follow) == _place(new, _as_is)

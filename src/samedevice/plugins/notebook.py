@@ -134,7 +134,7 @@ def _checked(text: TextReport) -> Iterator[None]:
         with repairing(None, ledger):
             yield
     except Exception as error:
-        if is_our_bug(error.__traceback__):
+        if is_our_bug(error):
             ledger.add_failure(traceback.format_exc())
         raise
     finally:

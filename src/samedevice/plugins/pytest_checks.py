@@ -141,7 +141,7 @@ class Checks:
         except BaseException as error:
             from samedevice.watch.tracebacks import is_our_bug
 
-            if is_our_bug(error.__traceback__):
+            if is_our_bug(error):
                 self._untaken.append(Report(failures=[traceback.format_exc()]))
             self._conclude(item)
             raise

@@ -64,6 +64,8 @@ def _reroute_libraries(patches: Patches, scratch: Scratch) -> None:
         (getattr(torch.jit, "RecursiveScriptModule", None), "save", _with_route(1, "f", saving)),
         (torch.jit.ScriptModule, "save", _with_route(1, "f", saving)),
         (torch.jit, "load", _with_route(0, "f", scratch.to_read)),
+        (torch.export, "save", _with_route(1, "f", saving)),
+        (torch.export, "load", _with_route(0, "f", scratch.to_read)),
     ):
         if hasattr(owner, name):
             patches.wrap(owner, name, wrapper)
@@ -111,7 +113,10 @@ class _FileSystem:
             (os, "replace", self._rename),
             (os, "remove", self._remove),
             (os, "unlink", self._remove),
+            (os, "link", self._link),
+            (os, "symlink", self._link),
             (os, "mkdir", self._make_folder),
+            (os, "rmdir", self._remove_folder),
         ):
             call = patches.wrapped(getattr(home, name), wrapper)
             patches.set(home, name, _Builtin(home, name, call))
@@ -119,7 +124,7 @@ class _FileSystem:
         patches.wrap(shutil, "rmtree", self._remove_tree)
 
     def _open(self, original: Any, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(mode, str) and "b" in mode:
+        if isinstance(mode, str) and mode not in ("r", "rt"):
             file = _routed(file, self._route_for(mode))
         return original(file, mode, *args, **kwargs)
 
@@ -150,6 +155,25 @@ class _FileSystem:
         if name is None or dir_fd is not None or not self._scratch.must_stay(name):
             return original(path, dir_fd=dir_fd)
         return self._scratch.spare(name)
+
+    def _link(self, original: Any, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        """To the program, `best.pt` is gone once it has deleted it, and can be linked anew."""
+        name, scratch = _named(dst), self._scratch
+        if name is None or not scratch.was_spared(name) or Path(name).is_symlink():
+            return original(src, dst, *args, **kwargs)
+        base = Path(name).parent if original.__name__ == "symlink" else Path()
+        source = base / os.fsdecode(src)
+        if source.is_file():
+            shutil.copyfile(source, name)  # through our `open`, and so to the scratch copy
+        return None
+
+    def _remove_folder(self, original: Any, /, path: Any, *, dir_fd: int | None = None) -> Any:
+        name = _named(path)
+        if name is not None and dir_fd is None and Path(name).is_dir():
+            left = [str(entry) for entry in Path(name).iterdir()]
+            if left and all(map(self._scratch.was_spared, left)):
+                return self._scratch.spare(name)
+        return original(path, dir_fd=dir_fd)
 
     def _remove_tree(self, original: Any, /, path: Any, *args: Any, **kwargs: Any) -> Any:
         """A folder with such weights stays whole, since they need the files beside them."""

@@ -13,19 +13,21 @@ _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def holds_weights(path: str) -> bool:
-    """Whether torch or safetensors wrote the file, whatever it is called."""
+    """Whether torch or safetensors wrote the file or it pickles tensors, whatever it is called."""
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             return False
         with io.FileIO(path) as file:
-            start = file.read(512)
+            start = file.read(4096)
     except OSError:
         return False
     if start.startswith(b"PK\x03\x04"):
-        return b"/data.pkl" in start or b"/data/" in start
+        return b"/data.pkl" in start[:512] or b"/data/" in start[:512]
     header_size = int.from_bytes(start[:8], "little")
     is_safetensors = start[8:9] == b"{" and 0 < header_size < 2**32
-    return is_safetensors or _LEGACY_TORCH_MAGIC in start[:32]
+    # A pickled tensor holds a legacy save, which a large model's own attributes may push back.
+    is_pickle = start.startswith(b"\x80") and (_LEGACY_TORCH_MAGIC in start or b"torch." in start)
+    return is_safetensors or is_pickle
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Watch(TorchFunctionMode):
             return runner(func, args, kwargs or _NO_KEYWORDS)
         except Exception as error:
             if runner is _ENTER:
-                error.__traceback__ = without_our_frames(error.__traceback__)
+                error.__traceback__ = without_our_frames(error)
                 raise
             refusal = error
         try:
@@ -87,7 +87,7 @@ class Watch(TorchFunctionMode):
             with self:
                 return self._recover(Call(func, args, kwargs or {}, self.call), refusal)
         except Exception as error:
-            error.__traceback__ = without_our_frames(error.__traceback__)
+            error.__traceback__ = without_our_frames(error)
             raise  # a bare `raise` does not add this frame again
         finally:
             del refusal  # it refers to this frame, and so would keep the arguments alive

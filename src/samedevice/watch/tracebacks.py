@@ -2,6 +2,8 @@
 
 import dis
 import os
+import re
+import sys
 from types import TracebackType
 
 from torch.overrides import handle_torch_function
@@ -13,22 +15,34 @@ _HAND_OVER = handle_torch_function.__code__
 _SLIPS = ("LOAD_", "UNPACK_", "IMPORT_", "BINARY_SUBSCR")
 # These packages index and unpack the user's own objects.
 _LIBRARY = tuple(f"{OWN_FOLDER}{name}{os.sep}" for name in ("data", "objects"))
+_WRONG_ARGUMENTS = re.compile(r"(\w+)[\w.<>]*\(\) (?:missing \d|takes |got )")
 
 
-def is_our_bug(traceback: TracebackType | None) -> bool:
+def is_our_bug(error: BaseException) -> bool:
     """Whether the error is a slip in our code, and no refusal that passes through it."""
-    if traceback is None:
+    if (traceback := error.__traceback__) is None:
         return False
     while traceback.tb_next is not None:
         traceback = traceback.tb_next
     code = traceback.tb_frame.f_code
     if not code.co_filename.startswith(OWN_FOLDER) or code.co_filename.startswith(_LIBRARY):
         return False
-    return dis.opname[code.co_code[traceback.tb_lasti]].startswith(_SLIPS)
+    instruction = dis.opname[code.co_code[traceback.tb_lasti]]
+    # A call with `*args` may only pass on what the program gave.
+    is_own_call = instruction in ("CALL", "CALL_KW") and _miscalls_our_function(error)
+    return is_own_call or instruction.startswith(_SLIPS)
 
 
-def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    if is_our_bug(traceback):
+def _miscalls_our_function(error: BaseException) -> bool:
+    if type(error) is not TypeError or not (found := _WRONG_ARGUMENTS.match(str(error))):
+        return False
+    ours = (item for item in list(sys.modules.items()) if item[0].startswith("samedevice."))
+    return any(getattr(vars(m).get(found[1]), "__module__", None) == name for name, m in ours)
+
+
+def without_our_frames(error: BaseException) -> TracebackType | None:
+    traceback = error.__traceback__
+    if is_our_bug(error):
         return traceback
     kept: list[TracebackType] = []
     while traceback is not None:
@@ -51,5 +65,5 @@ def strip_chain(error: BaseException) -> None:
     while pending:
         if (current := pending.pop()) is not None and id(current) not in seen:
             seen.add(id(current))
-            current.__traceback__ = without_our_frames(current.__traceback__)
+            current.__traceback__ = without_our_frames(current)
             pending += [current.__cause__, current.__context__]
