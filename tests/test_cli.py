@@ -213,8 +213,10 @@ def test_bad_input_gets_one_clear_line(write, tmp_path, words, message):
     [
         "import samedevice.diagnosis.diagnose as d; d.Scene = None\n",
         "import samedevice.runtime.healer as h; del h.Healer._faults_to_heal\n",
+        "import samedevice.runtime.healer as h; h.Healer._faults_to_heal = h.Healer.conclude\n"
+        "import torch; torch.add(torch.ones(2).cuda(), torch.ones(2))\n",
     ],
-    ids=["in the analysis", "on the path of a call"],
+    ids=["in the analysis", "on the path of a call", "in the arguments of a call"],
 )
 def test_a_bug_of_ours_is_not_a_clean_result(write, sabotage):
     done = samedevice("check", "--exit-zero", write(sabotage + FAULT))

@@ -158,6 +158,154 @@ EDITS = {
              x * total
              total.add_(1)
     """,
+    "nested containers, and one that only grows": """
+         class Net(nn.Module):
+             def __init__(self):
+                 super().__init__()
+        -        self.downs, self.ups = [], []
+        +        self.downs, self.ups = nn.ModuleList(), nn.ModuleList()
+        -        self.downs.append([nn.Linear(2, 2), None])
+        +        self.downs.append(nn.ModuleList([nn.Linear(2, 2), None]))
+                 self.ups += [nn.Linear(2, 2)]
+             def forward(self, x):
+                 return self.ups[0](self.downs[0][0](x))
+         Net().cuda()(torch.ones(2).cuda())
+    """,
+    "keys become strings": """
+         class Net(nn.Module):
+             def __init__(self):
+                 super().__init__()
+        -        self.heads = {i: nn.Linear(2, 2) for i in range(2)}
+        +        self.heads = nn.ModuleDict({str(i): nn.Linear(2, 2) for i in range(2)})
+             def forward(self, x):
+        -        return self.heads[1](x)
+        +        return self.heads["1"](x)
+         Net().cuda()(torch.ones(2).cuda())
+    """,
+    "keys that a line can see stay": """
+         net = nn.Identity()
+         net.heads = {0: nn.Linear(2, 2)}
+         net.cuda()
+         net.heads[0](torch.ones(2).cuda()) if 0 in net.heads else None
+    """,
+    "a computed table that lends its type is a buffer": """
+         class Net(nn.Module):
+             def __init__(self):
+                 super().__init__()
+        -        self.rate = 1 / torch.arange(1, 3)
+        +        self.register_buffer("rate", 1 / torch.arange(1, 3), persistent=False)
+             def forward(self, x):
+                 return x * (torch.arange(2).type_as(self.rate) * self.rate)
+         Net().cuda()(torch.ones(2).cuda())
+    """,
+    "a guarded move goes up once, above the first copy": """
+         net = nn.Linear(2, 2)
+        +if torch.cuda.is_available():
+        +    net.cuda()
+         first = net.weight.clone()
+         second = net.bias.clone()
+        -if torch.cuda.is_available():
+        -    net.cuda()
+         net.weight - first, net.bias - second
+    """,
+    "a copy that is taken elsewhere moves too": """
+         device, net = "cuda", nn.Linear(2, 2)
+         def prepare(model):
+             return model.to(device)
+        -start = net.weight.clone().detach()
+        +start = net.weight.clone().detach().to(device)
+         prepare(net).weight - start
+    """,
+    "an optimizer's state is loaded again": """
+         net, x = nn.Linear(2, 2), torch.ones(2)
+         optimizer = torch.optim.Adagrad(net.parameters())
+         if torch.cuda.is_available():
+             net.cuda()
+        +    optimizer.load_state_dict(optimizer.state_dict())
+             x = x.cuda()
+         net(x).sum().backward()
+         optimizer.step()
+    """,
+    "two faults whose sites start alike": """
+         device, net = "cuda", nn.Linear(2, 2).cuda()
+         rows = torch.utils.data.DataLoader([(torch.ones(2), torch.ones(2))])
+        -[net(x) == y for x, y in rows]
+        +[net(x.to(device)) == y.to(device) for x, y in rows]
+    """,
+    "a field of a named tuple": """
+         import collections
+         device, Row = "cuda", collections.namedtuple("Row", "x y")
+         for row in torch.utils.data.DataLoader([Row(torch.ones(2), torch.ones(2))]):
+        -    torch.dist(row.x.to(device), row.y, p=1)
+        +    torch.dist(row.x.to(device), row.y.to(device), p=1)
+    """,
+    "NumPy's indices, items and gradients": """
+         ids, table = torch.arange(2).cuda(), np.zeros((2, 2))
+        -table[0] = ids
+        -table[ids]
+        -nn.Linear(2, 2).cuda()(ids.float()).numpy()
+        +table[0] = ids.cpu()
+        +table[ids.cpu()]
+        +nn.Linear(2, 2).cuda()(ids.float()).detach().cpu().numpy()
+    """,
+    "a helper that is given arrays too": """
+         def same(a, b):
+             return np.array_equal(a, b)
+         ids = torch.arange(2).cuda()
+        -same(ids, [0, 1])
+        +same(ids.cpu(), [0, 1])
+         same([0], [0])
+    """,
+    "a model follows its precision": """
+         class Net(nn.Module):
+             def forward(self, x):
+        -        return x @ torch.eye(2, device=x.device)
+        +        return x @ torch.eye(2, device=x.device).to(x.dtype)
+         Net()(torch.ones(2).cuda().half())
+    """,
+    "moves that a loop drops": """
+         x, y, rest = torch.ones(2), torch.ones(2), [torch.ones(2)]
+        -for t in (x, y):
+        -    t = t.cuda()
+        -[t.cuda() for t in rest]
+        +x, y = [t.cuda() for t in (x, y)]
+        +rest = [t.cuda() for t in rest]
+         torch.ones(2).cuda() + x + y + rest[0]
+    """,
+    "a model comes back after it is saved": """
+         import io
+         device, net = "cuda", nn.Linear(2, 2).cuda()
+         net.cpu()
+         torch.save(net, io.BytesIO())
+        +net.to(device)
+         net(torch.ones(2).to(device))
+    """,
+    "whichever model a function chooses": """
+         device = "cuda"
+         def build(wide):
+             if wide:
+                 return nn.Linear(2, 9)
+             return nn.Linear(2, 2)
+        -net = build(True)
+        +net = build(True).to(device)
+         net(torch.ones(2).to(device))
+    """,
+    "two stages of a model": """
+         class Net(nn.Sequential):
+             def forward(self, x):
+        -        return self.second(self.first(x))
+        +        return self.second(self.first(x).to(next(self.second.parameters()).device))
+         net = Net()
+         net.first, net.second = nn.Linear(2, 2).cuda(0), nn.Linear(2, 2).cuda(1)
+         net(torch.ones(2).cuda(0))
+    """,
+    "a whole dataset stays on the host": """
+         device, data = "cuda", torch.utils.data
+        -rows = data.TensorDataset(torch.ones(2, 2).to(device))
+        +rows = data.TensorDataset(torch.ones(2, 2))
+         for (x,) in data.DataLoader(rows, num_workers=1, multiprocessing_context="fork"):
+             x.to(device).sum()
+    """,
     "a file that can run without CUDA gets no bare move": """
          net, x = nn.Linear(2, 2), torch.ones(2)
          if torch.cuda.is_available():

@@ -10,7 +10,7 @@ import pytest
 
 from fixing.mending import mended
 from samedevice.findings.location import Location
-from samedevice.fixes import classes, edits, losses, statements
+from samedevice.fixes import classes, containers, edits, losses, statements
 from samedevice.fixes.diffs import unified_diff
 from samedevice.fixes.outputs import difference
 from samedevice.fixes.patch import EditError, Patch
@@ -114,7 +114,8 @@ def test_every_edit_on_every_node_is_valid_python_or_is_not_made(tmp_path):
         *(classes.register_buffer, classes.build_in_constructor),
         *(statements.keep_result, statements.device_set_later),
         *(edits.append_call, edits.retarget_move, edits.modern_constructor, edits.set_keyword),
-        *(classes.wrap_in_container, classes.make_a_module),
+        *(classes.make_a_module, containers.keys_as_strings),
+        lambda source, node: containers.wrap_in_containers(source, node, "b", ["ModuleList"] * 2),
     ]
     made, refused = 0, []
     for node in ast.walk(source.tree):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import assignment_line, own_line
 from samedevice.diagnosis.owners import tensors_of
+from samedevice.diagnosis.remedies.containers import registered
 from samedevice.diagnosis.remedies.layers import kept_trainable
 from samedevice.diagnosis.wording import brief
 from samedevice.faults.optimizers import is_moved_leaf
@@ -27,7 +28,6 @@ _CONTAINERS = (list, tuple, set, Mapping)
 _UNTRAINED = (
     "even on cpu, it is missing from `parameters()` and `state_dict()`: never trained or saved"
 )
-_STARTS_TO_TRAIN = "it starts to train, and older checkpoints lack its keys"
 
 
 def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
@@ -58,7 +58,7 @@ def hidden_cause(hidden: Hidden, model_name: str, registry: Registry) -> Cause:
         Rule.UNREGISTERED_MODULE if is_layer else Rule.UNREGISTERED_PARAMETER,
         origin,
         text,
-        _container_help(origin, holder, container, "Module" if is_layer else "Parameter"),
+        _container_help(origin, holder, attribute, "Module" if is_layer else "Parameter", trains),
         f"holds {path}",
         (_UNTRAINED,) if trains else (),
         f"{path} is kept in {hideout}, so it does not move with the model",
@@ -139,15 +139,15 @@ def _buffer_help(origin: Location | None, holder: object, container: object) -> 
     )
 
 
-def _container_help(origin: Location | None, holder: object, container: object, kind: str) -> Help:
+def _container_help(
+    origin: Location | None, holder: object, attribute: Node, kind: str, trains: bool
+) -> Help:
     if not is_a(holder, nn.Module):
         return _subclass_help(holder, "keep it", _as_a_module(origin), unsafe=True)
-    name = f"{kind}{'Dict' if isinstance(container, Mapping) else 'List'}"
-    items = container.values() if isinstance(container, Mapping) else container
-    is_flat = is_a(container, _CONTAINERS) and all(is_a(i, getattr(nn, kind)) for i in items)  # type: ignore[attr-defined]
-    found = find_node(origin) if is_flat and not isinstance(container, set) else None
-    edits = classes.wrap_in_container(*found, name) if found else ()
-    return Help(f"register it with `nn.{name}` ({_STARTS_TO_TRAIN})", edits, unsafe=True)
+    name = f"{kind}{'Dict' if isinstance(attribute.value, Mapping) else 'List'}"
+    edits = registered(origin, attribute, kind)
+    effect = f"{'it starts to train, and ' * trains}older checkpoints lack its keys"
+    return Help(f"register it with `nn.{name}` ({effect})", edits, unsafe=True)
 
 
 def _missed_calls(hidden: Hidden, registry: Registry) -> Callable[[], str | None]:

@@ -30,7 +30,7 @@ def layer_cause(
     headline = f"`{name}` is on cpu, but its input is on the GPU"
     own_move = registry.move_of(owner.lineage[-1])
     if own_move is not None and own_move.device == CPU:
-        return _sent_to_host(own_move.event, headline)
+        return _sent_to_host(own_move.event, headline, destinations)
 
     birth, history = registry.birth_of(part), history_of(owner.tensor)
     origin = construction_line(part, birth, part is model) if birth else None
@@ -87,13 +87,14 @@ def built_in_forward(layer: nn.Module, origin: Location | None) -> Cause:
     )
 
 
-def _sent_to_host(move: Event, headline: str) -> Cause:
+def _sent_to_host(move: Event, headline: str, destinations: Destinations) -> Cause:
+    line = own_line(move)
     return Cause(
         Rule.MOVED_TO_CPU,
-        own_line(move),
+        line,
         "moved to cpu here, and not back",
         Help("move it back afterwards, or save `state_dict()`, which needs no move"),
         "unlike a tensor, a module moves in place",
-        remedies=layers.saved_in_place(own_line(move)),
+        remedies=layers.saved_in_place(line) + layers.moved_back(line, destinations),
         headline=headline,
     )

@@ -49,12 +49,20 @@ def assignment_line(holder: object, attribute: str, made: Stack = ()) -> Locatio
     for frame in made:
         if not isinstance(frame, Location):
             code, offset = frame
-            if stores := _instructions(code, "STORE_ATTR", attribute):
+            if stores := _stores(code, attribute):
                 return _statement((code, next((s for s in stores if s >= offset), stores[-1])))
     for code in _methods(type(holder)):
-        if stores := _instructions(code, "STORE_ATTR", attribute):
+        if stores := _stores(code, attribute):
             return _statement((code, stores[0]))
     return None
+
+
+def _stores(code: CodeType, attribute: str) -> list[int]:
+    """Not `self.layers += [layer]`, unless there is no other: it keeps the list that it finds."""
+    stores = _instructions(code, "STORE_ATTR", attribute)
+    nodes = {offset: find_node(_statement((code, offset))) for offset in stores}
+    plain = [at for at, found in nodes.items() if not found or type(found[1]) is not ast.AugAssign]
+    return plain or stores
 
 
 def _statement(frame: tuple[CodeType, int]) -> Location:

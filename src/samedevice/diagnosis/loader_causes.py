@@ -1,20 +1,31 @@
 """Causes of faults inside a DataLoader."""
 
+from itertools import islice
+from typing import Any
+
 import numpy
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
-from samedevice.diagnosis.lines import sample_line
-from samedevice.diagnosis.remedies.samples import kept_on_the_host, no_moves_around, one_dtype
+from samedevice.diagnosis.lines import own_line, sample_line
+from samedevice.diagnosis.remedies.samples import (
+    kept_on_the_host,
+    never_moved,
+    no_moves_around,
+    one_dtype,
+)
 from samedevice.diagnosis.wording import dtype_name, listed
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help
 from samedevice.objects.walk import Node, is_a, walk
-from samedevice.watch.history import Kind
+from samedevice.watch.history import Kind, history_of
 from samedevice.watch.stack import locate
+
+_MOST_NODES = 1000  # a dataset may be a list of millions
 
 
 def pinned_sample(case: Case) -> Cause:
@@ -72,15 +83,29 @@ def forked_worker(case: Case) -> Cause:
     values = (node.value for node in walk(fetch.samples if fetch else None))
     is_on_gpu = any(is_a(value, Tensor) and value.is_cuda for value in values)
     sample = sample_line(fetch.dataset) if fetch and is_on_gpu else None
+    moves = _moves_of(fetch.dataset) if fetch else []
+    in_dataset = no_moves_around(sample or case.scene.site) if fetch else ()
+    has_no_code = fetch is not None and sample_line(fetch.dataset) is None
+    origin = moves[0] if moves and has_no_code else sample
     return Cause(
         Rule.CUDA_IN_FORKED_WORKER,
-        sample or case.scene.site,
-        "this sample is on the GPU" if sample else "",
+        origin or case.scene.site,
+        f"{'this sample' if sample else 'the dataset'} is on the GPU" if origin else "",
         Help("keep samples on cpu, and pin or move the batch in the main process, or use `spawn`"),
         notes=("even `torch.cuda.is_available()` in the parent is enough to start CUDA",),
         headline="a forked process uses CUDA, which its parent has already started",
-        remedies=no_moves_around(sample or case.scene.site) if fetch else (),
+        remedies=in_dataset + never_moved(moves),
     )
+
+
+def _moves_of(dataset: Any) -> list[Location]:
+    """The lines that put a dataset's own tensors on the GPU."""
+    while is_a(dataset, Subset):
+        dataset = dataset.dataset
+    values = (node.value for node in islice(walk(getattr(dataset, "__dict__", ())), _MOST_NODES))
+    histories = (history_of(value) for value in values if is_a(value, Tensor) and not value.is_cpu)
+    lines = (own_line(history.placed.root) for history in histories if history)
+    return list(dict.fromkeys(filter(None, lines)))
 
 
 def _odd_samples(case: Case) -> str:

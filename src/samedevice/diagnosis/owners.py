@@ -1,6 +1,6 @@
 """Finds the model or optimizer that holds a stray tensor, or the one that it was made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -66,7 +66,9 @@ def lineages(model: nn.Module) -> Iterator[list[nn.Module]]:
         pending += ([*lineage, child] for child in reversed(fresh))
 
 
-def find_owner(culprit: Tensor, registry: Registry) -> InHidden | InLayer | InOptimizer | None:
+def find_owner(
+    culprit: Tensor, registry: Registry, running: Sequence[nn.Module] = ()
+) -> InHidden | InLayer | InOptimizer | None:
     history = history_of(culprit)
     events = (history.placed, history.placed.root) if history else ()
 
@@ -93,6 +95,13 @@ def find_owner(culprit: Tensor, registry: Registry) -> InHidden | InLayer | InOp
         )
         if (owner := next(owners, None)) is not None:
             return owner  # type: ignore[return-value]
+    # `x.type_as(self.table)` keeps only the first ancestor of a table that was computed.
+    for model, member in hidden:
+        own = history_of(member.value) if isinstance(member.value, Tensor) else None
+        if own and own.placed.root in events and any(member.owner is m for m in running):
+            tensors = (t for t in _held(member, registry) if t.device == culprit.device)
+            if (tensor := next(tensors, None)) is not None:
+                return InHidden(model, member, tensor)
     return None
 
 

@@ -42,7 +42,7 @@ class StrayCauses:
 
     def of(self, culprit: Tensor) -> Cause:
         history = history_of(culprit)
-        match find_owner(culprit, self._registry):
+        match find_owner(culprit, self._registry, self._scene.running_modules):
             case InHidden() as owner if self._predates_move(owner):
                 return hidden_cause(owner.hidden, self._scene.name_of(owner.model), self._registry)
             case InLayer() as owner if culprit.is_cpu:
@@ -144,13 +144,15 @@ class StrayCauses:
 
     def _copied_before_move(self, event: Event, move: Event) -> Cause:
         line, origin = own_line(move), own_line(event, self._scene.site)
+        is_a_copy = placement.is_an_early_copy(event)
+        moved_too = placement.moved_where_made(origin, self._destinations) if is_a_copy else ()
         return Cause(
             Rule.COPIED_BEFORE_MOVE,
             origin,
             f"taken from the model before it moved{f' at {brief(line)}' if line else ''}",
             Help("take it after the move, or move it too"),
             "a copy or view does not follow its parameter",
-            remedies=layers.moved_before(line, origin),
+            remedies=layers.moved_before(line, origin) + moved_too,
         )
 
     def _wrong_gpu(self, culprit: Tensor, root: Event) -> Cause:

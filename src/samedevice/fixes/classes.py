@@ -11,8 +11,6 @@ from samedevice.fixes.scope import all_bound
 from samedevice.fixes.source import Source, called_name, names_read, start_of, through
 from samedevice.fixes.statements import imported, insert_after, insert_before, unused_name
 
-_EMPTY = ("[]", "{}", "list()", "dict()")
-
 
 def _assignment(statement: ast.AST) -> tuple[ast.Attribute, ast.expr] | None:
     match statement:
@@ -26,26 +24,6 @@ def _assignment(statement: ast.AST) -> tuple[ast.Attribute, ast.expr] | None:
 def _method(holder: ast.ClassDef | None, name: str) -> ast.FunctionDef | None:
     methods = (n for n in holder.body if isinstance(n, ast.FunctionDef)) if holder else ()
     return next((method for method in methods if method.name == name), None)
-
-
-def wrap_in_container(source: Source, node: ast.AST, container: str) -> Edits:
-    """`self.layers = []` to `self.layers = nn.ModuleList()`."""
-    statement = source.statement(node)
-    nn, import_nn = imported(source, "torch.nn")
-    if not (found := _assignment(statement)) or not nn:
-        return ()
-    value, text = found[1], source.text(found[1])
-    if isinstance(value, ast.Name):  # the container is a copy, and would miss what is added later
-        later = names_read(source.function(statement) or source.tree)
-        if any(name.id == value.id and name.lineno > statement.lineno for name in later):
-            return ()
-    if isinstance(value, ast.Tuple) and not _is_bracketed(source, value):
-        text = f"[{text}]"
-    return import_nn + rewrite(source, value, f"{nn}.{container}({'' if text in _EMPTY else text})")
-
-
-def _is_bracketed(source: Source, items: ast.Tuple) -> bool:
-    return not items.elts or source.locate(items).column != source.locate(items.elts[0]).column
 
 
 def register_buffer(source: Source, node: ast.AST) -> Edits:

@@ -7,6 +7,7 @@ import ast
 import re
 from dataclasses import replace
 
+from samedevice.findings.location import Location
 from samedevice.findings.records import Edit
 from samedevice.fixes.source import (
     Source,
@@ -20,6 +21,12 @@ from samedevice.fixes.source import (
 Edits = tuple[Edit, ...]
 
 _ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+# Methods that finish the making of a tensor. A move reads best after them.
+_FINISHING = (
+    *("float", "long", "int", "bool", "clone", "detach", "contiguous"),
+    *("view", "reshape", "squeeze", "unsqueeze", "permute", "transpose"),
+    *("fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"),
+)
 # The legacy types, by the method that casts to each.
 _LEGACY = {
     "Tensor": "float",
@@ -38,7 +45,18 @@ def append_call(source: Source, node: ast.AST, call: str) -> Edits:
     is_target = isinstance(getattr(node, "ctx", None), ast.Store)
     if not isinstance(node, ast.expr) or isinstance(node, ast.Starred | ast.Constant) or is_target:
         return ()
+    if closing := _own_closing_bracket(source, node):
+        return (Edit(closing, f").{call}"),)
     return rewrite(source, node, f"{operand(source, node)}.{call}")
+
+
+def _own_closing_bracket(source: Source, node: ast.expr) -> Location | None:
+    """That of `(1 - x) * y`, and not that of `f(1 - x)`."""
+    span = source.locate(node)
+    closing = replace(end_of(span), end_column=span.end_column + 1)
+    is_opened = source.lines[span.line - 1][: span.column - 1].endswith("(")
+    is_operand = isinstance(node, ast.BinOp) and isinstance(source.parent(node), ast.BinOp)
+    return closing if is_operand and is_opened and source.text_at(closing) == ")" else None
 
 
 def operand(source: Source, node: ast.expr) -> str:
@@ -53,6 +71,14 @@ def receiver_of(node: ast.AST, *methods: str) -> ast.expr | None:
         case ast.Call(func=ast.Attribute(value=receiver, attr=method)) if method in methods:
             return receiver
     return None
+
+
+def end_of_chain(source: Source, node: ast.AST) -> ast.AST:
+    """`made.float().view(-1)` for `made`."""
+    outer = source.parent(source.parent(node) or node)
+    if outer is None or receiver_of(outer, *_FINISHING) is not node:
+        return node
+    return end_of_chain(source, outer)
 
 
 def replace_call(source: Source, node: ast.Call, call: str | None) -> Edits:

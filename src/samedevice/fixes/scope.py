@@ -54,6 +54,11 @@ class Scope:
         ]
         return list({ast.unparse(reference): reference for reference in found}.values())
 
+    def callee(self) -> ast.expr | None:
+        """`self.head` for the `x` of `self.head(x)`."""
+        call = self._source.parent(self._node)
+        return call.func if isinstance(call, ast.Call) and self._node in call.args else None
+
     def spelling(self, reference: ast.expr) -> str:
         """As the file has it, with its own quotes."""
         is_one_line = getattr(reference, "lineno", 0) == getattr(reference, "end_lineno", None)

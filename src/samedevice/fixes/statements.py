@@ -45,14 +45,36 @@ def hoist(source: Source, statement: ast.stmt, above: ast.AST) -> Edits:
     return (*arrival, Edit(span, "")) if arrival else ()
 
 
+def with_its_guard(source: Source, statement: ast.stmt) -> ast.stmt:
+    """The whole of `if use_cuda: model.cuda()`, if the `if` holds nothing else."""
+    guard = source.parent(statement)
+    is_guard = isinstance(guard, ast.If) and guard.body == [statement] and not guard.orelse
+    return guard if is_guard and isinstance(guard, ast.stmt) else statement
+
+
+def reload_optimizer(source: Source, move: ast.stmt, model: str) -> Edits:
+    """`load_state_dict` puts the state wherever its parameters now are."""
+    for outer in (move, *source.ancestors(move)):
+        block = source.block(outer)
+        for line in reversed(block[: block.index(outer)] if block else []):  # type: ignore[arg-type]
+            if isinstance(line, ast.Assign) and _takes_parameters(line, model):
+                name = source.text(line.targets[0])
+                return insert_after(source, move, f"{name}.load_state_dict({name}.state_dict())")
+    return ()
+
+
+def _takes_parameters(line: ast.stmt, model: str) -> bool:
+    owners = (receiver_of(node, "parameters", "named_parameters") for node in ast.walk(line))
+    return any(owner and ast.unparse(owner) == model for owner in owners)
+
+
 def hoist_above_optimizer(source: Source, statement: ast.stmt, model: str) -> Edits:
     """Above the first line that takes the parameters of `model` as it is now."""
     block, anchor = source.block(statement), None
     for line in reversed(block[: block.index(statement)]):
         if any(ast.unparse(target) == model for target in getattr(line, "targets", ())):
             break
-        owners = (receiver_of(n, "parameters", "named_parameters") for n in ast.walk(line))
-        if any(owner and ast.unparse(owner) == model for owner in owners):
+        if _takes_parameters(line, model):
             anchor = anchor if hasattr(line, "decorator_list") else line
     return hoist(source, statement, anchor) if anchor else ()
 
@@ -109,16 +131,48 @@ def keep_result(source: Source, move: ast.AST) -> Edits:
     statement = source.statement(move)
     if in_dict := _store_in_dict(source, statement, move):
         return in_dict
+    if in_list := _store_in_list(source, statement, move):
+        return in_list
     if not isinstance(statement, ast.Expr):
         return ()
     moves = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
-    tensors = [receiver_of(call, "to", "cuda") for call in moves]
+    tensors = [_moved_by(call) for call in moves]
     names = [
         source.text(t) for t in tensors if t and (root_name(t) or isinstance(t, ast.Subscript))
     ]
     if move not in moves or len(names) < len(moves):
         return ()
     return rewrite(source, statement, f"{', '.join(names)} = {source.text(statement)}")
+
+
+def _moved_by(move: ast.AST) -> ast.expr | None:
+    """`x` for `x.cuda()`, and for `x.float().cuda()`, whose cast is lost with the move."""
+    tensor = receiver_of(move, "to", "cuda")
+    return tensor and (receiver_of(tensor, "float", "long") or tensor)
+
+
+def _store_in_list(source: Source, statement: ast.stmt, move: ast.AST) -> Edits:
+    """For `[t.cuda() for t in tensors]` as a statement, and for a loop that does only that."""
+    tensor, is_whole = _moved_by(move), getattr(statement, "value", None) is move
+    loop: ast.For | ast.comprehension
+    whole: ast.stmt
+    match statement, source.parent(statement):
+        case ast.Expr(ast.ListComp(item, [ast.comprehension(ifs=[]) as loop])), _ if item is move:
+            whole = statement
+        case _, ast.For(body=[_], orelse=[]) as loop if is_whole:
+            whole = loop
+        case _:
+            return ()
+    if tensor is None or ast.unparse(tensor) != ast.unparse(loop.target):
+        return ()
+    items, each = source.text(loop.iter), f"{source.text(move)} for {source.text(tensor)}"
+    if isinstance(loop.iter, ast.Tuple | ast.List) and all(map(root_name, loop.iter.elts)):
+        names = ", ".join(map(source.text, loop.iter.elts))
+        target = names if len(loop.iter.elts) > 1 else None
+    else:
+        target = items if root_name(loop.iter) else None
+    is_plain = target is not None and "#" not in source.text(whole)
+    return rewrite(source, whole, f"{target} = [{each} in {items}]") if is_plain else ()
 
 
 def _store_in_dict(source: Source, statement: ast.stmt, move: ast.AST) -> Edits:

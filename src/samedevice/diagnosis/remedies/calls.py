@@ -1,6 +1,7 @@
 """Edits for calls that need the host, a generator of their own, or a modern constructor."""
 
 import ast
+from itertools import dropwhile
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from samedevice.fixes.statements import imported
 from samedevice.objects.walk import is_a, walk
 
 _COPY_FIRST = "copy it with `.cpu()` first"
+_DETACH_FIRST = "copy it with `.detach().cpu()` first (no gradient flows through NumPy)"
 
 
 def _is_on_gpu(value: Any) -> bool:
@@ -34,28 +36,61 @@ def _all(source: Source, nodes: list[ast.expr], call: str) -> Edits:
     return tuple(edit for node in nodes for edit in edits.append_call(source, node, call))
 
 
+def _to_host(case: Case) -> str:
+    """NumPy's next complaint would be of the gradient."""
+    return "detach().cpu()" if case.tensor.requires_grad else "cpu()"
+
+
 def host_copy(case: Case, origin: Location) -> Offers:
-    line = next((line for line in running_lines(case) if line.location == origin), None)
-    if line is None:
+    lines = dropwhile(lambda line: line.location != origin, running_lines(case))
+    if (line := next(lines, None)) is None:
         return ()
+    offers = _copied_in(case, line)
+    if case.fault.call.name == "numpy" and not case.tensor.requires_grad:
+        # A helper may be given arrays too, which have no `cpu`.
+        caller = next((outer for outer in lines if not outer.location.package), None)
+        offers += _copied_arguments(case, caller, is_a_guess=True) if caller else ()
+    return offers
+
+
+def _copied_in(case: Case, line: RunningLine) -> Offers:
     source, node = line.source, line.node
     if isinstance(node, ast.Call) and edits.receiver_of(node, "numpy"):
-        chain = f"cpu().{edits.call_text(source, node)}"
-        return offer(_COPY_FIRST, edits.replace_call(source, node, chain))
+        chain = f"{_to_host(case)}.{edits.call_text(source, node)}"
+        text = _DETACH_FIRST if case.tensor.requires_grad else _COPY_FIRST
+        return offer(text, edits.replace_call(source, node, chain))
     if case.fault.call.name != "numpy":
         nodes = operands(case, line, lambda value: _is_like(value, case.tensor))
         return offer(_COPY_FIRST, _all(source, nodes, "cpu()")) + _computed_argument(line)
-    if isinstance(node, ast.BinOp | ast.AugAssign):
-        return _array_to_the_gpu(line)
-    if not isinstance(node, ast.Call):
-        return ()
-    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-    given = [argument for argument in arguments if line.uses(_is_on_gpu, argument)]
-    exact = [use.node for use in line.uses(_is_on_gpu)]
-    return (
-        *offer(_COPY_FIRST, _all(source, given, "cpu()"), is_a_guess=given != exact),
-        *_collected_on_the_host(case, line),
-    )
+    if isinstance(node, ast.BinOp):
+        return _array_to_the_gpu(line) + _copied_arguments(case, line, is_a_guess=True)
+    return _copied_arguments(case, line) + _collected_on_the_host(case, line)
+
+
+def _copied_arguments(case: Case, line: RunningLine, is_a_guess: bool = False) -> Offers:
+    given = [part for part in _given_to(line) if line.uses(_is_on_gpu, part)]
+    exact = [use.node for part in given for use in line.uses(_is_on_gpu, part)]
+    change = _all(line.source, given, _to_host(case))
+    detaches = case.tensor.requires_grad
+    text = _DETACH_FIRST if detaches else _COPY_FIRST
+    return offer(text, change, unsafe=detaches, is_a_guess=is_a_guess or given != exact)
+
+
+def _given_to(line: RunningLine) -> list[ast.expr]:
+    """What a call, an operator or an item of an array is handed."""
+    match line.node:
+        case ast.Call(args=args, keywords=keywords):
+            return [*args, *(keyword.value for keyword in keywords)]
+        case ast.Subscript(slice=index, ctx=context):
+            parts = list(index.elts) if isinstance(index, ast.Tuple) else [index]
+            statement = line.source.statement(line.node)
+            is_stored = isinstance(context, ast.Store) and hasattr(statement, "value")
+            return [*parts, statement.value] if is_stored else parts  # type: ignore[attr-defined]
+        case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
+            return [left, right]
+        case ast.AugAssign(value=value):
+            return [value]
+    return []
 
 
 def _computed_argument(line: RunningLine) -> Offers:
@@ -89,24 +124,32 @@ def _collected_on_the_host(case: Case, line: RunningLine) -> Offers:
         return type(value) is list and any(_is_on_gpu(node.value) for node in walk(value))
 
     source, lists = line.source, line.uses(holds_gpu_tensors)
-    call = "cpu()" if case.tensor.dim() else "item()"
-    names = {ast.unparse(use.node) for use in lists}
+    call = _to_host(case) if case.tensor.dim() else "item()"
+    names = {_list_name(use.node) for use in lists}
+    is_local = all(isinstance(use.node, ast.Name) for use in lists)
+    scope = source.function(line.node) if is_local else None
     collected: list[ast.expr] = []
-    for node in ast.walk(source.function(line.node) or source.tree):
+    for node in ast.walk(scope or source.tree):
         holder = edits.receiver_of(node, "append", "extend")
-        if holder and isinstance(node, ast.Call) and ast.unparse(holder) in names and node.args:
+        if holder and isinstance(node, ast.Call) and _list_name(holder) in names and node.args:
             item = node.args[0]
             if isinstance(item, ast.List | ast.Tuple):
                 collected += (u.node for u in line.uses(_is_on_gpu, item) if u.node in item.elts)
             else:
                 collected.append(item)
-                call = "cpu()" if called_name(node) == "extend" else call
+                call = _to_host(case) if called_name(node) == "extend" else call
     flat = [use.node for use in lists if all(is_a(item, Tensor) for item in use.value)]
-    copies = (edits.rewrite(source, n, f"[t.cpu() for t in {source.text(n)}]") for n in flat)
+    each = f"t.{_to_host(case)} for t in"
+    copies = (edits.rewrite(source, node, f"[{each} {source.text(node)}]") for node in flat)
     return (
         *offer(f"collect `.{call}` of each tensor", _all(source, collected, call)),
         *offer("copy each tensor with `.cpu()` first", sum(copies, ())),
     )
+
+
+def _list_name(node: ast.expr) -> str:
+    """`trainer.losses` and `self.losses` may well be one list."""
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else ast.unparse(node)
 
 
 def generator_on(case: Case, made: Location | None) -> Offers:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.remedies.offers import Offers, offer
-from samedevice.diagnosis.remedies.uses import failing_line, operands, running_lines
+from samedevice.diagnosis.remedies.uses import RunningLine, failing_line, operands, running_lines
+from samedevice.diagnosis.scene import resolve
 from samedevice.diagnosis.wording import dtype_name
 from samedevice.fixes import edits, losses
 from samedevice.fixes.edits import Edits
+from samedevice.fixes.scope import Scope
 from samedevice.fixes.source import Source, called_name, find_node, keyword_of, root_name
 from samedevice.fixes.statements import imported
 from samedevice.objects.walk import is_a
@@ -48,9 +50,30 @@ def cast(case: Case) -> Offers:
         is_the_maker = called_name(found[1]) == event.operation or isinstance(found[1], ast.BinOp)
         offers = offer(f"cast it to {name} here", change, is_a_guess=not is_the_maker)
     at_use = offer(f"cast it to {name} where it is used", _at_use(case, call))
+    if wanted.is_floating_point and wanted is not torch.float32 and (peer := _peer(case)):
+        # A model's code must serve every precision that it is given.
+        following = _at_use(case, f"to({peer}.dtype)")
+        return offer(f"cast it to the dtype of `{peer}`", following) + at_use + offers
     # Other lines may count on an integer, or on more digits than a half-precision float has.
     is_alike = case.tensor.is_floating_point() == wanted.is_floating_point and wanted.itemsize >= 4
     return offers + at_use if is_alike else at_use + offers
+
+
+def _peer(case: Case) -> str | None:
+    """A tensor of the wanted dtype that the user's innermost line can name, if it is a model's."""
+    line = _users_line(case)
+    model = line.variables.get("self") if line else None
+    if line is None or not isinstance(model, nn.Module):
+        return None
+    scope = Scope(line.source, line.node)
+    peers = {scope.spelling(node): resolve(node, line.variables) for node in scope.references()}
+    peers["next(self.parameters())"] = next(model.parameters(), None)
+    fits = (name for name, t in peers.items() if is_a(t, Tensor) and t.dtype is case.fault.dtype)
+    return next(fits, None)
+
+
+def _users_line(case: Case) -> RunningLine | None:
+    return next((line for line in running_lines(case) if not line.location.package), None)
 
 
 def _holds_classes(case: Case) -> bool:
@@ -82,8 +105,7 @@ def _at_use(case: Case, call: str) -> Edits:
         history = history_of(value) if is_a(value, Tensor) else None
         return history is not None and history.typed is typed and value.dtype == case.tensor.dtype
 
-    line = next((line for line in running_lines(case) if not line.location.package), None)
-    if line is None:
+    if (line := _users_line(case)) is None:
         return ()
     if line.location == case.scene.site:
         nodes = operands(case, line, is_related)

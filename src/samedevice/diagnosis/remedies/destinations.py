@@ -52,7 +52,7 @@ class Destinations:
         is_method = holder is not None and getattr(scope.function, "name", "") != "__init__"
 
         tensors = list(self._of_tensors(scope, values, is_running, is_method))[:_MOST]
-        variables = list(self._variables(scope, values))[:_MOST]
+        variables = sorted(self._variables(scope, values), key=lambda to: to.is_last_resort)[:_MOST]
         models = list(self._of_models(scope, values))[:1]
         used = [
             to
@@ -95,6 +95,11 @@ class Destinations:
             first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
             if first is not None and first.device == self._home and not scope.is_moved_later(name):
                 yield _named(f"next({name}.parameters()).device")
+        if (layer := scope.callee()) is not None:  # the next stage of a model on several GPUs
+            model = resolve(layer, values)
+            first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+            if first is not None and first.device == self._home:
+                yield _named(f"next({scope.spelling(layer)}.parameters()).device")
 
     def _set_later(
         self, source: Source, node: ast.AST, values: dict[str, Any]

@@ -7,12 +7,13 @@ from samedevice.diagnosis.remedies.destinations import Destinations
 from samedevice.diagnosis.remedies.offers import Offers, offer
 from samedevice.findings.location import Location
 from samedevice.fixes import classes, edits, statements
-from samedevice.fixes.source import Source, called_name, find_node, root_name
+from samedevice.fixes.source import Source, called_name, find_node, names_read, root_name
 
 
 def moved_when_built(lines: Sequence[Location], destinations: Destinations) -> Offers:
     """`lines` are the one that builds the layer, and then its callers."""
     offers: Offers = ()
+    in_a_branch: Offers = ()
     for depth, line in enumerate(lines):
         if not (found := find_node(line)) or not isinstance(found[1], ast.Call):
             break
@@ -23,7 +24,10 @@ def moved_when_built(lines: Sequence[Location], destinations: Destinations) -> O
             offers += offer(f"move it with `.{to.move}`", change, is_a_guess=is_a_guess)
         if not statements.is_returned(source, call):
             break
-    return offers
+        if isinstance(source.parent(source.statement(call)), ast.If):
+            # The caller can move whichever model another run chooses.
+            in_a_branch, offers = in_a_branch + offers, ()
+    return offers + in_a_branch
 
 
 def built_once(origin: Location | None) -> Offers:
@@ -37,15 +41,22 @@ def moved_before(move: Location | None, copy: Location | None) -> Offers:
     mover, copier = find_node(move), find_node(copy)
     if not mover or not copier or mover[0] is not copier[0] or not _moves_a_variable(*mover):
         return ()
-    change = statements.hoist(mover[0], mover[0].statement(mover[1]), copier[1])
+    source, statement = mover[0], mover[0].statement(mover[1])
+    change = statements.hoist(source, statements.with_its_guard(source, statement), copier[1])
     return offer("move the model before the copy is taken", change)
 
 
 def moved_before_the_optimizer(move: Location | None) -> Offers:
     if not (found := find_node(move)) or not (model := _moves_a_variable(*found)):
         return ()
-    change = statements.hoist_above_optimizer(found[0], found[0].statement(found[1]), model)
-    return offer("move the model before its optimizer is built", change)
+    source, statement = found[0], found[0].statement(found[1])
+    guarded = statements.with_its_guard(source, statement)
+    hoisted = statements.hoist_above_optimizer(source, guarded, model)
+    reloaded = statements.reload_optimizer(source, statement, model)
+    return (
+        *offer("move the model before its optimizer is built", hoisted),
+        *offer("load the state again, which moves it to its parameters", reloaded),
+    )
 
 
 def added_before_the_optimizer(layer: Location | None) -> Offers:
@@ -77,6 +88,32 @@ def saved_in_place(move: Location | None) -> Offers:
         return ()
     text = "save without moving the model (the file then holds GPU tensors)"
     return offer(text, edits.replace_call(source, call, None), unsafe=True)
+
+
+def moved_back(move: Location | None, destinations: Destinations) -> Offers:
+    """After the line that needs the model on the host: this one, or the next that reads it."""
+    if not (found := find_node(move)):
+        return ()
+    source, statement = found[0], found[0].statement(found[1])
+    model = edits.receiver_of(found[1], "cpu", "to")
+    if model is None or not (root := root_name(model)):
+        return ()
+    if getattr(statement, "value", None) is found[1]:
+        block = source.block(statement)
+        later = block[block.index(statement) + 1 :]
+        readers = (line for line in later if any(name.id == root for name in names_read(line)))
+        statement = next(readers, statement)
+    # What an assignment keeps may be the model itself, which a later line needs on the host.
+    is_done = (
+        isinstance(statement, ast.Expr | ast.With)
+        and getattr(statement, "value", None) is not found[1]
+    )
+    offers: Offers = ()
+    for to in destinations.at(source, statement, for_a_layer=True) if is_done else ():
+        change = statements.insert_after(source, statement, f"{source.text(model)}.{to.move}")
+        text = f"move it back with `.{to.move}`"
+        offers += offer(text, change and to.preparation + change, is_a_guess=to.is_a_guess)
+    return offers
 
 
 def kept_trainable(move: Location | None, is_parameter: bool) -> Offers:

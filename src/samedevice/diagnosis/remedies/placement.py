@@ -64,7 +64,8 @@ def made_in_place(origin: Location | None, made: Event, destinations: Destinatio
             text += "; a GPU then draws other random numbers" * (name in _RANDOM)
             change = edits.set_keyword(source, call, "device", to.device)
         else:
-            text, change = f"move it with `.{to.move}`", edits.append_call(source, call, to.move)
+            text = f"move it with `.{to.move}`"
+            change = edits.append_call(source, edits.end_of_chain(source, call), to.move)
         offered = _offer(text, change, to, is_a_guess=not is_the_maker)
         near, far = (near, far + offered) if to.is_last_resort else (near + offered, far)
     return near + _moved_by_the_caller(source, call, made, destinations) + far
@@ -84,6 +85,23 @@ def _moved_by_the_caller(
     offers = _moved_in_call(caller[0], [caller[1]], destinations)
     is_sure = is_returned(source, getattr(source.statement(call), "value", call))
     return tuple(replace(advice, is_a_guess=advice.is_a_guess or not is_sure) for advice in offers)
+
+
+def is_an_early_copy(event: Event | None) -> bool:
+    """Of a weight, before its model moved. A view would have followed the weight's updates."""
+    move = event.root.moved if event and event.kind is Kind.DERIVED else None
+    return event is not None and move is not None and move.by_module and event.serial < move.serial
+
+
+def moved_where_made(origin: Location | None, destinations: Destinations) -> Offers:
+    if not (found := find_node(origin)):
+        return ()
+    source, node = found[0], edits.end_of_chain(*found)
+    offers: Offers = ()
+    for to in destinations.at(source, node):
+        change = edits.append_call(source, node, to.move)
+        offers += _offer(f"move the copy with `.{to.move}`", change, to, is_a_guess=True)
+    return offers
 
 
 def _offer(text: str, change: Edits, to: Destination, is_a_guess: bool = False) -> Offers:
@@ -121,7 +139,8 @@ def returned_in_place(origin: Location | None, destinations: Destinations) -> Of
 def with_moves_at_use(case: Case, cause: Cause) -> Offers:
     """The cause's own remedies, among those that move the culprit where it is used."""
     is_a_layer = isinstance(find_owner(case.tensor, case.registry), InLayer)
-    if cause.rule not in _MENDED_BY_A_COPY or is_a_layer or is_written(case):
+    is_a_copy = cause.rule is Rule.COPIED_BEFORE_MOVE and is_an_early_copy(case.event())
+    if not (cause.rule in _MENDED_BY_A_COPY or is_a_copy) or is_a_layer or is_written(case):
         return cause.remedies
     destinations = Destinations(case.scene, case.registry, case.fault.device)
 

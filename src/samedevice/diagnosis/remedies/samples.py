@@ -38,6 +38,12 @@ def no_moves_around(line: Location) -> Offers:
     return offers
 
 
+def never_moved(lines: list[Location]) -> Offers:
+    """For the lines that put a whole dataset on the GPU."""
+    drops = [edits.drop_move(*found) if (found := find_node(line)) else () for line in lines]
+    return offer(_STAY_ON_HOST, sum(drops, ()) if all(drops) else ())
+
+
 def one_dtype(origin: Location | None, field: Node | None, batch: list[Tensor]) -> Offers:
     if not (found := find_node(origin)) or any(sample.is_complex() for sample in batch):
         return ()
