@@ -125,6 +125,19 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
         list(wrapped(range(2), collate_fn=lambda _: threading.Lock()))
 
 
+class Unreadable:
+    def __reduce__(self):
+        return int, ("x",)
+
+
+def test_the_epoch_goes_on_after_a_batch_that_cannot_be_unpickled():
+    loader = DataLoader([Unreadable(), 1], num_workers=1, collate_fn=list, timeout=20)
+    epoch = iter(DeviceLoader(loader, "cpu"))
+    with pytest.raises(ValueError, match="while receiving a batch from a worker"):
+        next(epoch)
+    assert list(epoch) == [[1]]
+
+
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs anonymous files")
 def test_a_small_dev_shm_does_not_matter(small_dev_shm):
     with warnings.catch_warnings():

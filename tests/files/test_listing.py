@@ -50,3 +50,10 @@ def test_no_match_says_what_is_there(folder):
         list_files(folder / "sub9/*.pkl")
     with pytest.raises(FileNotFoundError, match="no such file or folder"):
         list_files(folder.parent / "typo")
+
+
+def test_the_system_folders_of_a_disk_are_not_entered(tmp_path):
+    for name in ("lost+found", "System Volume Information", "$RECYCLE.BIN", "scans"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.npy").touch()
+    assert list_files(tmp_path / "**") == [str(tmp_path / "scans" / "1.npy")]

@@ -7,13 +7,22 @@ import torch
 from torch.utils.data._utils import collate
 
 
+def _is_torchs(function: Any) -> bool:
+    return getattr(function, "__module__", None) == collate.__name__
+
+
+_TORCHS_OWN = {types: f for types, f in collate.default_collate_fn_map.items() if _is_torchs(f)}
+
+
 def registered_collation(value: Any) -> Callable[[Sequence[Any]], Any] | None:
     """The function that the user has given `default_collate` for such a value, if any."""
     table = collate.default_collate_fn_map
+    if table == _TORCHS_OWN:
+        return None
     function = table.get(type(value)) or next(
         (function for types, function in table.items() if isinstance(value, types)), None
     )
-    if function is None or getattr(function, "__module__", None) == collate.__name__:
+    if function is None or _is_torchs(function):
         return None
     return lambda values: function(values, collate_fn_map=table)
 

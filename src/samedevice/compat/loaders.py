@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, get_worker_info
 
 # Given the loader, the attributes that its next iterator is to see in place of the loader's own.
@@ -98,6 +99,11 @@ def ended_workers(iterator: Any) -> list[int]:
 
 def is_worker_death(error: BaseException) -> bool:
     return type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
+
+
+def failed_batch(where: str) -> Any:
+    """Stands in a worker's queue for the error that is being handled, to be raised in its turn."""
+    return ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
 
 
 def stop_workers(twin: Any, iterator: Any) -> None:

@@ -100,16 +100,20 @@ class NpyBatches:
 
 
 def _fill(batch: Tensor, paths: Sequence[str], model: _Model) -> bool:
-    rows = as_bytes(batch).data
+    """Whether each file is like the model and has filled its row."""
+    rows, header = as_bytes(batch).data, bytearray(len(model.header))
     size = len(rows) // len(paths)
-    return all(_read(path, model, rows[n * size : (n + 1) * size]) for n, path in enumerate(paths))
+    for n, path in enumerate(paths):
+        count = _read(path, header, rows[n * size : (n + 1) * size])
+        if count != len(header) + size or header != model.header:
+            return False
+    return True
 
 
 def _fill_casting(batch: Tensor, paths: Sequence[str], model: _Model) -> bool:
     sample = private(model.shape, model.dtype)
-    data = as_bytes(sample).data
     for row, path in zip(batch, paths, strict=True):
-        if not _read(path, model, data):
+        if not _fill(sample, [path], model):
             return False
         row.copy_(sample)
     return True
@@ -126,16 +130,12 @@ def _as_model(path: str) -> _Model | None:
     return _Model(start[: header.offset], header.shape, dtype)
 
 
-def _read(path: str, model: _Model, data: memoryview) -> bool:
-    """Whether the file is like the model and has filled `data`."""
-    header = bytearray(len(model.header))
-    if hasattr(os, "readv"):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            count = os.readv(descriptor, (header, data))
-        finally:
-            os.close(descriptor)
-    else:
+def _read(path: str, header: bytearray, data: memoryview) -> int:
+    if not hasattr(os, "readv"):
         with io.FileIO(path) as file:
-            count = file.readinto(header) + file.readinto(data)
-    return count == len(header) + len(data) and header == model.header
+            return file.readinto(header) + file.readinto(data)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.readv(descriptor, (header, data))
+    finally:
+        os.close(descriptor)

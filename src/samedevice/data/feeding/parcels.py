@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samedevice.compat.loaders import failed_batch, is_worker_death
 from samedevice.data.batching import memory
 from samedevice.data.batching.memory import Allocate, Bytes, as_bytes
 from samedevice.data.feeding.slabs import Slab, new_slab
@@ -131,7 +132,12 @@ _RECEIVERS: weakref.WeakValueDictionary[str, Receiver] = weakref.WeakValueDictio
 
 
 def _deliver(label: Label) -> Any:
-    return _RECEIVERS[label.receiver].unpack(label)
+    try:
+        return _RECEIVERS[label.receiver].unpack(label)
+    except Exception as error:
+        if is_worker_death(error):  # raised by a signal handler, wherever we are
+            raise
+        return failed_batch("while receiving a batch from a worker")  # or torch would wait for it
 
 
 class _Layout:

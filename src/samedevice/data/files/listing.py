@@ -9,9 +9,10 @@ from pathlib import Path
 
 _NUMBER = re.compile(r"([0-9]+)")
 _WILDCARD = re.compile(r"[*?[]")
-_CLUTTER = frozenset(
-    ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir")
-)
+_CLUTTER = {
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"),
+    *("lost+found", "system volume information", "$recycle.bin"),  # on a disk, and closed to users
+}
 # What lies beside data. Any other file is kept, so that a damaged one is named and not dropped.
 _DOCUMENT_NAME = re.compile(r"readme|licen[cs]e|notice|makefile|_success|\w+sums")
 _DOCUMENT_ENDINGS = (
