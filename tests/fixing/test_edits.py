@@ -306,6 +306,27 @@ EDITS = {
          for (x,) in data.DataLoader(rows, num_workers=1, multiprocessing_context="fork"):
              x.to(device).sum()
     """,
+    "nothing in a dataset goes to the GPU": """
+         device, mean = "cuda", torch.ones(2)
+         class Rows(torch.utils.data.Dataset):
+             def __getitem__(self, index):
+                 return torch.ones(2) - mean
+        -Rows()[0].to(device) + mean
+        +Rows()[0].to(device) + mean.to(device)
+    """,
+    "an array keeps seeing the writes to its tensor": """
+         counts, x = np.zeros(2), torch.ones(2).cuda()
+         total = torch.from_numpy(counts)
+        -total += x
+        +total += x.cpu()
+    """,
+    "a state in a tuple": """
+         net, x = nn.LSTMCell(2, 2), torch.ones(2).cuda()
+         net.state = (torch.zeros(2), torch.zeros(2))
+         net.cuda()
+        -net(x, net.state)
+        +net(x, tuple(part.to(x.device) for part in net.state))
+    """,
     "a file that can run without CUDA gets no bare move": """
          net, x = nn.Linear(2, 2), torch.ones(2)
          if torch.cuda.is_available():

@@ -9,7 +9,7 @@ from torch import Tensor
 from samedevice.diagnosis.call_causes import CAUSES
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
-from samedevice.diagnosis.remedies.placement import with_moves_at_use
+from samedevice.diagnosis.remedies.moves_at_use import with_moves_at_use
 from samedevice.diagnosis.scene import Scene
 from samedevice.diagnosis.stray_causes import StrayCauses
 from samedevice.diagnosis.wording import brief, listed

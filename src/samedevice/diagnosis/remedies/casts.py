@@ -30,6 +30,7 @@ _METHODS = {
 }
 _TAKE_CLASSES = ("cross_entropy", "nll_loss", "embedding", "one_hot")
 _PRODUCTS = frozenset({"matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot", "inner"})
+_LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
 def cast(case: Case) -> Offers:
@@ -141,6 +142,8 @@ def exact_product(case: Case) -> Offers:
         case ast.Call(func=ast.Attribute(value=owner, attr=name), args=args) if name in _PRODUCTS:
             factors = [owner, *args] if ast.unparse(owner) != "torch" else list(args)
             factors = [factor for factor in factors if not isinstance(factor, ast.Constant)]
+        case ast.Call(func=ast.Attribute(attr=name), args=[first, second]) if name in _LAYERS:
+            factors = [first, second]
         case _:
             return ()
     change = edits.compute_as(line.source, line.node, factors, "double()", f"{_METHODS[dtype]}()")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from samedevice.diagnosis.scene import UNRESOLVED, Scene, resolve
 from samedevice.fixes.edits import Edits
 from samedevice.fixes.scope import Scope, unconditional_moves
-from samedevice.fixes.source import Source, root_name
+from samedevice.fixes.source import Source, called_name, root_name
 from samedevice.fixes.statements import device_set_later
 from samedevice.objects.walk import is_a
 from samedevice.watch.registry import Registry
@@ -39,7 +39,7 @@ class Destinations:
 
     def at(self, source: Source, node: ast.AST, for_a_layer: bool = False) -> list[Destination]:
         """A method follows its tensors. Other code goes by the device variable that it uses."""
-        if self._home is None:
+        if self._home is None or _is_in_a_dataset(source, node):
             return []
         scope, holder = Scope(source, node), source.class_of(node)
         values = self._scene.variables_of(source.path, scope.function)
@@ -125,6 +125,15 @@ def _of_first_parameter(scope: Scope) -> list[Destination]:
         _named(f"{name}.device", is_a_guess=True)._replace(is_last_resort=True)
         for name in names[:1]
     ]
+
+
+def _is_in_a_dataset(source: Source, node: ast.AST) -> bool:
+    """It may outgrow the GPU, or be given forked workers or pinning, in a run that we never see."""
+    for outer in source.ancestors(node):
+        names = map(ast.unparse, outer.bases) if isinstance(outer, ast.ClassDef) else ()
+        if any(name.endswith("Dataset") for name in (*names, called_name(outer) or "")):
+            return True
+    return False
 
 
 def _is_of(module: nn.Module, class_name: str) -> bool:
