@@ -2,7 +2,7 @@ import copy
 import pickle
 import traceback
 import warnings
-from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from pathlib import Path
 from types import MappingProxyType
 
@@ -294,3 +294,7 @@ def test_dicts_and_text_are_taken_out_of_the_arrays_that_numpy_saves_them_in():
 def test_an_unfit_pad_names_the_field():
     with pytest.raises(ValueError, match="cannot pad field 'mask': bool cannot hold -100"):
         Collate(pad=-100)([{"mask": [True, True]}, {"mask": [True]}])
+
+
+def test_the_first_counter_is_not_added_to_the_batch():
+    assert collate([Counter(a=2), Counter(a=5)])["a"].tolist() == [2, 5]

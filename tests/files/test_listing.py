@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,10 @@ def test_the_system_folders_of_a_disk_are_not_entered(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "1.npy").touch()
     assert list_files(tmp_path / "**") == [str(tmp_path / "scans" / "1.npy")]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_named_pipe_is_no_data_file(tmp_path):
+    os.mkfifo(tmp_path / "log")
+    (tmp_path / "1.npy").touch()
+    assert list_files(tmp_path) == [str(tmp_path / "1.npy")]

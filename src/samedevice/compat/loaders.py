@@ -103,7 +103,7 @@ def is_worker_death(error: BaseException) -> bool:
 
 def failed_batch(where: str) -> Any:
     """Stands in a worker's queue for the error that is being handled, to be raised in its turn."""
-    return ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
+    return ExceptionWrapper(where=where)
 
 
 def stop_workers(twin: Any, iterator: Any) -> None:

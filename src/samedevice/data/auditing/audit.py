@@ -103,7 +103,8 @@ class Auditor:
         is_indexed = _is_indexed(dataset)
         if is_indexed and not len(dataset):
             raise NotAuditable(f"{name} has no samples")
-        reader, transformed = None, []
+        reader: FileReader | None = None
+        transformed: list[str] = []
         if self._reader.headers_only:
             reader, transformed = _header_reader(dataset, name)
             notes += [

@@ -80,7 +80,9 @@ def _integer_range(dtype: torch.dtype) -> tuple[int, int]:
 
 def _pieces(values: Values) -> Iterator[np.ndarray[Any, Any]]:
     """Small real arrays, so that a look at a large sample takes little more memory."""
-    flat = values.detach().reshape(-1) if isinstance(values, Tensor) else np.ravel(values, "K")  # type: ignore[arg-type]
+    flat: Any = (
+        values.detach().reshape(-1) if isinstance(values, Tensor) else np.asarray(values).ravel("K")
+    )
     for start in range(0, len(flat), _PIECE):
         piece = flat[start : start + _PIECE]
         if isinstance(piece, Tensor):

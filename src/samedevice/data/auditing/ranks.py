@@ -11,6 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -49,18 +50,18 @@ def shared_among_ranks(job: str, scan: Callable[[int], Tallies]) -> Iterator[Tal
         yield result
 
 
-def _store_of(job: str) -> dist.Store:
+def _store_of(job: str) -> Any:
     _calls[job] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     name = hashlib.sha256(ascii((job, _calls[job], attempt)).encode()).hexdigest()
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # type: ignore[attr-defined]
     store.set_timeout(_PATIENCE)
-    return dist.PrefixStore(f"samedevice/audit/{name}", store)
+    return dist.PrefixStore(f"samedevice/audit/{name}", store)  # type: ignore[attr-defined]
 
 
-def _put(store: dist.Store, shard: int, result: Tallies | str) -> None:
+def _put(store: Any, shard: int, result: Tallies | str) -> None:
     content = zlib.compress(pickle.dumps(result), 1)
     starts = range(0, len(content), _LARGEST_VALUE)
     for piece, start in enumerate(starts):
-        store.set(f"{shard}/{piece}", content[start : start + _LARGEST_VALUE])  # type: ignore[arg-type]
+        store.set(f"{shard}/{piece}", content[start : start + _LARGEST_VALUE])
     store.set(f"{shard}/pieces", str(len(starts)))

@@ -56,7 +56,7 @@ def _group(group: Group, findings: list[AuditFinding]) -> Iterator[Line]:
 
 
 def _table(fields: list[Field]) -> Iterator[Line]:
-    rows = [("field", "type", "dtype", "shape", "device", "values")]
+    rows: list[tuple[str, ...]] = [("field", "type", "dtype", "shape", "device", "values")]
     for field in fields:
         traits = (field.types, field.dtypes, field.shapes, field.devices)
         values = [] if field.min is None else [f"{_number(field.min)} to {_number(field.max)}"]

@@ -165,7 +165,7 @@ def _summary(path: FieldPath, field: FieldTally) -> Field:
         field_name(path),
         field.count,
         counts(lambda traits: traits.type),
-        counts(lambda traits: traits.dtype and dtype_name(traits.dtype)),
+        counts(lambda traits: dtype_name(traits.dtype) if traits.dtype else None),
         _shape_counts(field),
         counts(lambda traits: traits.device),
         whole.low if is_known else None,

@@ -1,6 +1,7 @@
 """Takes samples apart into fields, and puts a batch together in their likeness."""
 
 import copy
+from collections import Counter
 from collections.abc import Hashable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -92,6 +93,8 @@ class Assembly:
             if not isinstance(first, MutableMapping):
                 return type(first)(fields)
             batch = copy.copy(first)  # keeps its attributes
+            if isinstance(batch, Counter):  # whose `update` adds
+                batch.clear()
             batch.update(fields)
         except TypeError:
             return fields

@@ -85,7 +85,10 @@ def _files(folder: Path, pattern: str) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
-            if not matches(name) or _is_hidden(name, pattern) or entry.is_dir():
+            if not matches(name) or _is_hidden(name, pattern):
+                continue
+            # Opening a named pipe would hang. A broken link is kept, so that it is named.
+            if not entry.is_file() and Path(entry).exists():
                 continue
             if not (any_suffix and _is_document(name.lower())):
                 yield start + name

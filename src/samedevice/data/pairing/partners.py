@@ -67,11 +67,15 @@ def _ways(first: Names, second: Names) -> list[Marks]:
         return by_level
     if first.words & second.words:
         return [(first.keys, second.keys)]
-    if not (first.columns or second.columns or set(first.texts).isdisjoint(second.texts)):
-        return [texts]
     if len(first.columns) >= len(second.columns):
-        return _by_numbers(first, second)
-    return [(left, right) for right, left in _by_numbers(second, first)]
+        by_numbers = _by_numbers(first, second)
+    else:
+        by_numbers = [(left, right) for right, left in _by_numbers(second, first)]
+    if any(_are_distinct(left) and _are_distinct(right) for left, right in by_numbers):
+        return by_numbers
+    # Order alone is the last resort: names that agree in part were meant to agree in full.
+    in_part = [(left, right) for left, right in [texts, *levels] if {*left} & {*right}]
+    return in_part[:1] or by_numbers
 
 
 def _by_numbers(richer: Names, poorer: Names) -> list[Marks]:
