@@ -115,3 +115,16 @@ def test_a_run_that_times_out_before_the_fault_proves_nothing(tmp_path, batches,
     state = Search(lambda files, _: patched if files else first, unsafe=False).mend(Patch())
     assert bool(state.steps) == is_proven
     assert all("--timeout" in problem.objections[0] for problem in state.open)
+
+
+def test_a_program_that_resumes_where_it_ended_proves_nothing(tmp_path):
+    body = f"""
+        import pathlib
+        done = pathlib.Path({str(tmp_path / "done")!r})
+        if not done.exists():
+            nn.Linear(2, 2).cuda()(torch.ones(2).cuda()).detach().numpy()
+            done.touch()
+    """
+    search = search_for(write(tmp_path, body))
+    assert not search.mend(Patch()).steps
+    assert "resuming" in search.gave_up

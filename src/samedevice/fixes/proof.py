@@ -63,6 +63,12 @@ def falls_short(before: Run, after: Run, finding: Finding) -> bool:
     return after.timed_out and any(progress(after.report.checked) <= mark for mark in arrivals)
 
 
+def skips_work(before: Run, after: Run) -> bool:
+    """As a program does that resumes from what its last run saved."""
+    old, new = (progress(run.report.checked)[0] + len(run.layers) for run in (before, after))
+    return old > 0 and 2 * new <= old and after.report.finished
+
+
 def lost_gpu_work(before: Run, after: Run) -> str | None:
     """The cheapest way to silence a device fault is to leave the GPU."""
     old, new = (run.report.checked.get("gpu_tensors", 0) for run in (before, after))

@@ -129,6 +129,8 @@ class Search:
         if objection := proof.breakage(state.run, run):
             self._require_repeatable(state)
             return objection
+        if proof.skips_work(state.run, run) and self._always_skips_work(state):
+            return "the patched lines may not have run"
 
         targets = {step.problem for step in batch}
         known = {_place(f, patch.follow): p for p, f in state.open.items() if p not in targets}
@@ -152,6 +154,15 @@ class Search:
             self._is_known_to_repeat = not proof.breakage(state.run, again)
             if not self._is_known_to_repeat:
                 self.gave_up = f"the program cannot run twice, even without an edit: {again.crash}"
+
+    def _always_skips_work(self, state: State) -> bool:
+        again = self._run(state.patch, "without those edits, to see why it did less")
+        if proof.skips_work(state.run, again):
+            self.gave_up = (
+                "the program skips most of its work when it runs again, so no edit can be proven;"
+                " turn off its resuming or caching"
+            )
+        return self.gave_up is not None
 
     def _objection(self, before: State, after: State, goes_further: bool) -> str | None:
         new = [finding for problem, finding in after.open.items() if problem not in before.open]
