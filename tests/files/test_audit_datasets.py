@@ -291,3 +291,20 @@ def test_shapes_may_differ_where_each_batch_is_one_sample():
     samples = [np.ones(2), np.ones(3), np.full(4, np.nan)]
     assert [finding.kind for finding in audit(DataLoader(samples, 1)).findings] == ["nan"]
     assert [finding.kind for finding in audit(DataLoader(samples, 2)).findings] == ["shape", "nan"]
+
+
+def test_a_sampler_of_batches_may_keep_shapes_apart():
+    samples = [np.zeros(2), np.zeros(2), np.zeros(3), np.zeros(3)]
+    assert audit(DataLoader(samples, batch_size=2)).findings
+    assert not audit(DataLoader(samples, batch_sampler=[[0, 1], [2, 3]])).findings
+
+
+def test_a_dataset_may_give_only_whole_batches():
+    class Batches(Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitems__(self, indices):
+            return [np.zeros(2, np.int16 if index else np.float32) for index in indices]
+
+    assert [finding.kind for finding in audit(Batches()).findings] == ["dtype"]

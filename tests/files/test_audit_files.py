@@ -221,3 +221,10 @@ def test_nothing_to_audit_is_an_error():
     put("d/README.md", b"text")
     with pytest.raises(FileNotFoundError, match="no data files"):
         audit("d")
+
+
+def test_one_named_file_among_numbered_ones_is_no_sample():
+    for number in range(9):
+        put(f"scans/{number}.npy", np.zeros((2, 2), np.int16))
+    put("scans/mean.npy", np.zeros((2, 2), np.float32))
+    assert not audit("scans").findings

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from samedevice.data.auditing.dataset_source import Indexed, streamed_sample, tally_stream
 from samedevice.data.auditing.file_source import FileReader, Files
@@ -91,14 +91,16 @@ class Auditor:
             dataset, joiner = loader.dataset, joiner_of(loader.collate_fn)
             is_batched = joiner is not None or loader.collate_fn is default_collate
             start_worker = loader.worker_init_fn
-            mixes = loader.batch_size != 1
+            is_own = type(loader.batch_sampler) not in (BatchSampler, type(None))
+            mixes = loader.batch_size != 1 and not is_own  # it may put like with like
             if not is_batched:
                 how = (
                     "makes no batches" if loader.batch_sampler is None else "has its own collation"
                 )
                 notes.append(f"the loader {how}, so samples were not compared")
             elif not mixes:
-                notes.append("each batch is one sample, so shapes and keys were not compared")
+                why = "the loader has its own batches" if is_own else "each batch is one sample"
+                notes.append(f"{why}, so shapes and keys were not compared")
         name = name or type(dataset).__name__
         is_indexed = _is_indexed(dataset)
         if is_indexed and not len(dataset):
@@ -169,8 +171,8 @@ def _is_indexed(dataset: Any) -> bool:
         raise NotAuditable("a mapping is no dataset; audit each of its values")
     if isinstance(dataset, type):
         raise NotAuditable(f"{dataset.__name__} is a class; audit an instance of it")
-    has_items = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
-    if has_items and isinstance(dataset, Sized):
+    has_items = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if has_items and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
         return True
     if isinstance(dataset, Iterable):
         return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from samedevice.data.auditing.file_source import FileReader
 from samedevice.data.auditing.records import Sample
@@ -63,7 +63,7 @@ class Indexed:
 
     def _read(self, index: int) -> Any:
         if self._reader is None or not (files := _files_of(self.dataset, index)):
-            return self.dataset[index]
+            return _sample(self.dataset, index)
         return {field: self._reader.read(path) for field, path in files.items()}
 
     def sample(self, entry: Entry, field: FieldPath) -> Sample:
@@ -103,6 +103,13 @@ def watch_opened_files() -> None:
                 _opened[path] = None
 
     sys.addaudithook(hook)
+
+
+def _sample(dataset: Any, index: int) -> Any:
+    takes_one = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
+    if takes_one or not hasattr(dataset, "__getitems__"):
+        return dataset[index]
+    return dataset.__getitems__([index])[0]
 
 
 def _files_of(dataset: Any, index: int) -> dict[Any, str]:

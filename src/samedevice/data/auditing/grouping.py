@@ -138,6 +138,9 @@ def _is_stray(group: _Cluster, home: _Cluster) -> bool:
     is_paired = 1 < count == home.first_count  # as a mask is with each of many bands
     if is_paired or not (count == 1 < others or count <= _STRAY_SHARE * others):
         return False
+    is_apart = count == 1 and "#" not in group.patterns[0] and "#" in home.patterns[0]
+    if is_apart and group.looks:  # as mean.npy is among numbered samples
+        return False
     resembling = sum(
         path in home.looks and _resembles(look, home.looks[path])
         for path, look in group.looks.items()
