@@ -44,3 +44,24 @@ def test_autocast_rounds_a_repeated_call_as_it_did_the_first():
             expected = (x.to(dtype).float() @ x.to(dtype).float()).to(dtype)
             for product in products:
                 torch.testing.assert_close(product, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD", "RMSprop", "Adadelta", "Adamax", "RAdam"])
+def test_an_optimizers_later_steps_keep_their_values_places_and_refusals(kind):
+    def train(device):
+        weight = torch.nn.Parameter(torch.arange(3.0).to(device))
+        options = {"momentum": 0.9} if kind == "SGD" else {}
+        optimizer = getattr(torch.optim, kind)([weight], lr=0.1, **options)
+        for _ in range(3):
+            weight.square().sum().backward()
+            optimizer.step()
+        return optimizer, weight, optimizer.state[weight]
+
+    expected = train("cpu")[1].tolist()
+    with samedevice.virtual_gpus():
+        optimizer, weight, state = train("cuda")
+        assert weight.tolist() == expected
+        assert all(value.is_cuda for key, value in state.items() if key != "step")
+        state.update({key: value.cpu() for key, value in state.items()})
+        with pytest.raises(RuntimeError, match="same device"):
+            optimizer.step()

@@ -37,6 +37,10 @@ def is_active(mode: object) -> bool:
     return modes_enabled() and mode in map(_mode_at, range(_depth()))
 
 
+def is_alone(mode: object) -> bool:
+    return modes_enabled() and _depth() == 1 and _mode_at(0) is mode
+
+
 def remove_mode(mode: object) -> None:
     """Take `mode` off the stack, wherever in it the program has left it."""
     modes = [pop_mode() for _ in range(_depth())]

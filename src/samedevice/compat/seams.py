@@ -24,6 +24,11 @@ NESTED_TENSOR = Seam(torch._C._nested, "nested_tensor")  # type: ignore[attr-def
 MAKE_WRAPPER = Seam(torch.Tensor, "_make_wrapper_subclass")
 GROUP_TENSORS = Seam(torch._C, "_group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = Seam(_optimizers, "_get_foreach_kernels_supported_devices")
+# Each only updates the tensors of its lists in place, once they all exist.
+OPTIMIZER_LOOPS = [
+    Seam(__import__(f"torch.optim.{name}", fromlist=["*"]), f"_single_tensor_{name}")
+    for name in ("adam", "sgd", "rmsprop", "adadelta", "adamax", "radam")
+]
 ALLOW_MATH_ATTENTION = Seam(torch._C, "_set_sdp_use_math")
 
 RECORD_MEMORY_HISTORY = Seam(torch.cuda.memory, "_record_memory_history")

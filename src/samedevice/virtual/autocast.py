@@ -20,6 +20,9 @@ from samedevice.rules.dtypes import autocast_policies
 from samedevice.watch.calls import Args, Kwargs, Runner, map_tensors, tensors_in
 from samedevice.watch.history import HOST, history_of
 
+_CASTS = {torch.float16: Tensor.half, torch.bfloat16: Tensor.bfloat16}  # quicker than `to`
+_LOWERED = frozenset({torch.nn.functional.linear, torch.conv2d, torch.matmul, Tensor.matmul})
+
 
 class Autocast:
     def __init__(self, patches: Patches) -> None:
@@ -27,6 +30,13 @@ class Autocast:
 
     def state(self) -> Hashable:
         return torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+
+    def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A call on GPU tensors. The commonest take their policy without the dispatcher's help."""
+        if func in _LOWERED and not kwargs and not torch.is_autocast_enabled("cpu"):
+            return _lower(func, args, kwargs)
+        with self.around_gpu_call():
+            return func(*args, **kwargs)
 
     def around_gpu_call(self) -> AbstractContextManager[None]:
         """Autocast touches only tensors of its own device type."""
@@ -62,24 +72,24 @@ def _lower(operator: Any, args: Args, kwargs: Kwargs) -> Any:
 
     The CPU's own half-precision kernels are incomplete, and on most processors very slow.
     """
-    dtype, others = torch.get_autocast_dtype("cuda"), []
+    dtype = torch.get_autocast_dtype("cuda")
+    narrow = _CASTS.get(dtype) or functools.partial(Tensor.to, dtype=dtype)
+    others = []
 
     def round_off(tensor: Tensor) -> Tensor:
-        if tensor.dtype is dtype:
-            return tensor.float()
-        if _is_eligible(tensor):
-            return tensor.to(dtype).float()
+        if tensor.dtype is dtype or _is_eligible(tensor):
+            return narrow(tensor).float()
         if tensor.is_floating_point() and tensor.dim():
             others.append(tensor)
         return tensor
 
-    def narrow(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.dtype is torch.float32 else tensor
+    def finish(tensor: Tensor) -> Tensor:
+        return narrow(tensor) if tensor.dtype is torch.float32 else tensor
 
-    rounded = [map_tensors(round_off, value) for value in args]
+    rounded = [round_off(v) if type(v) is Tensor else map_tensors(round_off, v) for v in args]
     if others:  # autocast leaves these alone, and the operator must see that they differ
         return operator(*_cast(args, dtype), **kwargs)
-    return map_tensors(narrow, operator(*rounded, **kwargs))
+    return map_tensors(finish, operator(*rounded, **kwargs))
 
 
 def _float32(operator: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -141,11 +141,11 @@ class Compute:
                 self._precedents.learn(key, histories, result)
             return result
         parent = histories[position]
-        if autocast:
-            with self._autocast.around_gpu_call():
-                result = _run_on(parent.place, func, args, kwargs)
-        else:
-            result = _run_on(parent.place, func, args, kwargs)
+        runner = self._autocast.run if autocast else run_directly
+        try:
+            result = runner(func, args, kwargs)
+        except RuntimeError as error:
+            result = _retry_widened(Call(func, args, kwargs, runner), parent.place, error)
         if type(result) is Tensor and not hasattr(holder := holder_of(result), "history"):
             if (dtype := result.dtype) is not parent.dtype:
                 parent = inherited([parent, *histories], dtype, name_of(func))
@@ -230,13 +230,6 @@ def _decide(call: Call, histories: list[History], likely: Place) -> tuple[Place,
         if (device := rule(*described.args, **described.kwargs)) is not None:
             return places.get(device, likely), False
     return likely, mixed
-
-
-def _run_on(place: Place, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    try:
-        return func(*args, **kwargs)
-    except RuntimeError as error:
-        return _retry_widened(Call(func, args, kwargs, run_directly), place, error)
 
 
 def _retry_widened(call: Call, place: Place, error: RuntimeError) -> Any:

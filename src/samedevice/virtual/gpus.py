@@ -26,6 +26,7 @@ from samedevice.virtual.streams import simulate_streams
 from samedevice.virtual.tags import seen, tag
 from samedevice.virtual.transfers import DEVICE_PARSERS, Transfers, device_from_index
 from samedevice.virtual.wrappers import simulate_wrappers
+from samedevice.virtual.updates import simulate_updates
 from samedevice.watch.calls import Runner
 from samedevice.watch.constructors import SET_STORAGE, legacy_construct
 from samedevice.watch.generators import construct_generator
@@ -75,6 +76,7 @@ class VirtualGpus:
         self._races = Tracker(machine, streams.detector, streams.current_lane)
         follow_collectives(machine, streams.detector, streams.current_lane)
         self._detector = streams.detector
+        simulate_updates(machine, lambda: streams.detector.has_side_streams)
 
     def _retire(self) -> None:
         for gpu in self.machine.gpus:

@@ -142,7 +142,10 @@ def by_relevance(tensors: Sequence[Tensor], histories: Sequence[History]) -> lis
 
 def dtype_event(dtype: torch.dtype, inputs: Sequence[History]) -> Event | None:
     """What gave `dtype` to the first input that has it."""
-    return next((history.typed for history in inputs if history.dtype is dtype), None)
+    for history in inputs:
+        if history.dtype is dtype:
+            return history.typed
+    return None
 
 
 def inherited(parents: Sequence[History], dtype: torch.dtype, operation: str) -> History:
