@@ -99,7 +99,7 @@ class Compute:
             except (UnusualError, AttributeError, RuntimeError):  # or no history, or no storage
                 history = None
             if history is None or history.dtype in suspects or machine.careful or any_autocast():
-                return by_precedent(func, args, kwargs)
+                return by_precedent(name, func, args, kwargs)
             place = history.place
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -121,7 +121,7 @@ class Compute:
 
         return run
 
-    def _run_by_precedent(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _run_by_precedent(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if "device" in kwargs or "pin_memory" in kwargs:
             return self._factories.make(func, args, kwargs)
         histories: list[History] = []
@@ -148,7 +148,7 @@ class Compute:
             result = _retry_widened(Call(func, args, kwargs, runner), parent.place, error)
         if type(result) is Tensor and not hasattr(holder := holder_of(result), "history"):
             if (dtype := result.dtype) is not parent.dtype:
-                parent = inherited([parent, *histories], dtype, name_of(func))
+                parent = inherited([parent, *histories], dtype, name)
             tag(holder, parent)
         return result
 

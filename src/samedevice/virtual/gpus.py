@@ -25,8 +25,8 @@ from samedevice.virtual.storages import simulate_storages
 from samedevice.virtual.streams import simulate_streams
 from samedevice.virtual.tags import seen, tag
 from samedevice.virtual.transfers import DEVICE_PARSERS, Transfers, device_from_index
-from samedevice.virtual.wrappers import simulate_wrappers
 from samedevice.virtual.updates import simulate_updates
+from samedevice.virtual.wrappers import simulate_wrappers
 from samedevice.watch.calls import Runner
 from samedevice.watch.constructors import SET_STORAGE, legacy_construct
 from samedevice.watch.generators import construct_generator
