@@ -21,3 +21,9 @@ def pytest_runtest_setup(item):
     for marker, available in AVAILABLE.items():
         if item.get_closest_marker(marker) and not available:
             pytest.skip(f"needs {marker}")
+
+
+@pytest.fixture(autouse=True)
+def _cuda_is_asked_for_through_the_driver(monkeypatch):
+    """Importing Lightning sets this, which would change what later tests see of forks."""
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)

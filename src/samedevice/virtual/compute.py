@@ -39,6 +39,7 @@ from samedevice.watch.history import (
 from samedevice.watch.mode import run_directly
 
 _PLAIN_VALUES = NUMBERS | OPTIONS
+_LOWERINGS = ((torch.float32, torch.float16), (torch.float32, torch.bfloat16))
 _MAY_HOLD_TENSORS = (Tensor, list, tuple)
 _CUDA_ONLY = re.compile(r"arguments from the 'CPU' backend|registered for cpu")
 
@@ -98,9 +99,11 @@ class Compute:
                             history, count = _agreed((value,), history), 2
             except (UnusualError, AttributeError, RuntimeError):  # or no history, or no storage
                 history = None
-            if history is None or history.dtype in suspects or machine.careful or any_autocast():
+            if history is None or history.dtype in suspects or machine.careful:
                 return by_precedent(name, func, args, kwargs)
             place = history.place
+            if any_autocast() and place is not HOST:
+                return self._run_under_autocast(name, history, func, args, kwargs)
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             except RuntimeError as error:
@@ -120,6 +123,24 @@ class Compute:
             return result
 
         return run
+
+    def _run_under_autocast(
+        self, name: str, first: History, func: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """A call whose tensors are all where the first is."""
+        if not is_gpu(first.place):
+            return self.run_carefully(func, args, kwargs)
+        try:
+            result = self._autocast.run(func, args, kwargs)
+        except RuntimeError as error:
+            call = Call(func, args, kwargs, self._autocast.run)
+            result = _retry_widened(call, first.place, error)
+        dtype = result.dtype if type(result) is Tensor else None
+        if dtype is None or not (dtype is first.dtype or (first.dtype, dtype) in _LOWERINGS):
+            _finish(Call(func, args, kwargs, run_directly), first.place, result)
+        elif not hasattr(holder := holder_of(result), "history"):
+            tag(holder, inherited([first], dtype, name))
+        return result
 
     def _run_by_precedent(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if "device" in kwargs or "pin_memory" in kwargs:
