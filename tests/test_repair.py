@@ -208,7 +208,7 @@ def first(report):
 
 # The null runtime has no NCCL, and a child cannot use CUDA that this process has started.
 # Only a virtual GPU looks for races.
-VIRTUAL_ONLY = re.compile(r"^parallel|num_workers|Stream\(|non_blocking=True")
+VIRTUAL_ONLY = re.compile(r"^\w*parallel|num_workers|Stream\(|non_blocking=True")
 ON_CUDA = [n for n in FAULTY if not VIRTUAL_ONLY.search(n + FAULTY[n].path.read_text())]
 
 
