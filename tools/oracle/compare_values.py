@@ -30,6 +30,8 @@ Program = Callable[[str], Any]
 
 
 def gradients(result: Any, inputs: list[torch.Tensor]) -> Any:
+    if any(tensor.is_cuda for tensor in inputs):
+        torch.cuda.synchronize()  # a sample may ask for a non-blocking download
     outputs = [t for t in tensors_in(result) if t.requires_grad and t.layout == torch.strided]
     inputs = [tensor for tensor in inputs if tensor.requires_grad]
     if not outputs or not inputs:
