@@ -177,6 +177,7 @@ def test_safetensors_are_protected(scratch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 def test_torchscript_is_protected(scratch):
     traced = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
     with protected_saves(scratch):

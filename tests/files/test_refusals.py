@@ -230,6 +230,7 @@ def test_the_error_gives_the_path_and_the_cause(content, cause, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 def test_torchscript_is_code():
     program = torch.jit.trace(nn.ReLU(), torch.ones(1))
     assert "torch.jit.load" in refusal(written(lambda stream: torch.jit.save(program, stream)))

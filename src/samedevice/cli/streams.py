@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -47,10 +48,10 @@ class OutputFile:
             existed = self._path.exists()
             if existed and Path(program).exists() and self._path.samefile(program):
                 raise UsageError(f"--output {name} would overwrite the script")
-            if not self._path.is_fifo():
+            if not existed:  # under another name, as several ranks may be trying at once
+                tempfile.TemporaryFile(dir=self._path.resolve().parent).close()
+            elif not self._path.is_fifo():
                 self._path.open("a").close()
-            if not existed:
-                self._path.resolve().unlink()
         except OSError as error:
             raise self._unwritable(error) from None
 
