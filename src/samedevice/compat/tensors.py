@@ -53,6 +53,18 @@ def dtype_of(tensor: Tensor) -> torch.dtype:
         return tensor.dtype
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_gaps(tensor: Tensor) -> bool:
+    """Whether a strided tensor's elements fill no single stretch of memory, in any order."""
+    if tensor.layout is not torch.strided:
+        return False
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return not tensor.permute(by_stride).is_contiguous()
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """What `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.diagnosis import batch_causes, loader_causes
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
@@ -14,7 +15,7 @@ from samedevice.diagnosis.rank_causes import RANK_CAUSES
 from samedevice.diagnosis.remedies import calls, casts, placement
 from samedevice.diagnosis.remedies.destinations import Destinations
 from samedevice.diagnosis.stray_causes import StrayCauses, state_cause
-from samedevice.diagnosis.wording import brief, dtype_name
+from samedevice.diagnosis.wording import brief
 from samedevice.faults.records import Symptom
 from samedevice.faults.triage import generator_of
 from samedevice.findings.catalogue import Rule

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.cause import Cause
 from samedevice.diagnosis.lines import own_line, sample_line
@@ -17,7 +18,7 @@ from samedevice.diagnosis.remedies.samples import (
     no_moves_around,
     one_dtype,
 )
-from samedevice.diagnosis.wording import dtype_name, listed
+from samedevice.diagnosis.wording import listed
 from samedevice.findings.catalogue import Rule
 from samedevice.findings.location import Location
 from samedevice.findings.records import Help

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import PurePath
 
-import torch
 from torch import Tensor, nn
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.findings.location import Location, cell_name
 from samedevice.watch.calls import Call
 from samedevice.watch.constructors import legacy_construct
@@ -22,10 +22,6 @@ _FUNCTION_NAMES = {
     **{"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/=", "__eq__": "==", "__and__": "&"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!=", "__or__": "|"},
 }
-
-
-def dtype_name(dtype: torch.dtype | None) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def describe(tensor: Tensor) -> str:

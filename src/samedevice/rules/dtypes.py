@@ -63,7 +63,3 @@ def keeps_float32(function: str, dtype: str) -> bool:
 def autocast_policies() -> dict[str, str]:
     """`lower`, `float32`, `float32_result`, `widest` or `banned`, by ATen overload."""
     return {**load_table("autocast")["policies"], **_OUTSIDE_THE_LISTS}
-
-
-def dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

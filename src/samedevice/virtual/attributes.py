@@ -53,8 +53,7 @@ class Attributes:
         if real != CPU:
             return real
         history = seen(args[0])
-        place = self._place(history) if history.place is UNSURE else history.place
-        return history.placed.lend(place.device)
+        return history.placed.lend(self._place(history).device)
 
     def _device_index(self, func: Any, args: Args, kwargs: Kwargs) -> int:
         index = self._place(seen(args[0])).device.index
@@ -108,12 +107,7 @@ def _set_data(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:
     tensor, gradient = args
-    if (
-        gradient is not None
-        and isinstance(gradient, Tensor)
-        and is_placed(gradient)
-        and is_placed(tensor)
-    ):
+    if isinstance(gradient, Tensor) and is_placed(gradient) and is_placed(tensor):
         main, odd = seen(tensor).place.device, seen(gradient).place.device
         if main.type != odd.type:
             raise RuntimeError(messages.GRADIENT_DEVICE_TYPE.format(main=main.type, odd=odd.type))

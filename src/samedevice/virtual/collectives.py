@@ -15,7 +15,7 @@ from torch import Tensor
 from samedevice.compat import distributed
 from samedevice.compat.imports import when_imported
 from samedevice.compat.patches import Patches
-from samedevice.compat.tensors import unwatched
+from samedevice.compat.tensors import has_gaps, unwatched
 from samedevice.rules import collectives as rules
 from samedevice.virtual.gloo import carry
 from samedevice.virtual.machine import Machine, NotSimulatedError
@@ -92,7 +92,7 @@ class Nccl:
         gpus = dict.fromkeys(d for row in devices for d in row if d.type == "cuda")
         if gpus and method in rules.NEED_CONTIGUOUS:
             leader = arguments[min(rules.leading_argument(method), len(arguments) - 1)]
-            if any(map(_has_gaps, leader)):
+            if any(map(has_gaps, leader)):
                 raise ValueError(rules.NOT_CONTIGUOUS)
         # Only two ranks take part in a send, so the group cannot meet there.
         if method not in distributed.POINT_TO_POINT or self._groups[group].peers:
@@ -140,13 +140,6 @@ def _refuse_sharding(patches: Patches) -> None:
 
     when_imported(patches, "torch.distributed.fsdp", refuse_fsdp)
     when_imported(patches, "torch.distributed.tensor", refuse_dtensors)
-
-
-def _has_gaps(tensor: Tensor) -> bool:
-    if tensor.layout is not torch.strided:
-        return False
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return not tensor.permute(by_stride).is_contiguous()
 
 
 def _host() -> int:

@@ -158,7 +158,7 @@ class Compute:
         position = self._precedents.get(key)
         if position is None:
             result = self.run_carefully(func, args, kwargs)
-            if not _depends_on_sizes(name_of(func), histories[0].dtype):
+            if not _depends_on_sizes(name, histories[0].dtype):
                 self._precedents.learn(key, histories, result)
             return result
         parent = histories[position]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from samedevice.compat.dispatch import OperatorMode, custom_operator_name, signature
-from samedevice.rules.dtypes import check_kernel, dtype_name
+from samedevice.compat.tensors import dtype_name
+from samedevice.rules.dtypes import check_kernel
 from samedevice.rules.placement import Operand, result_device
 from samedevice.virtual.machine import is_gpu
 from samedevice.virtual.tags import seen, tag_results

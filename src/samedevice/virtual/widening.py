@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.rules.dtypes import cuda_has_kernel, dtype_name, keeps_float32
+from samedevice.compat.tensors import dtype_name
+from samedevice.rules.dtypes import cuda_has_kernel, keeps_float32
 from samedevice.watch.calls import Call, map_tensors
 
 _NO_KERNEL = re.compile(

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.data.auditing.extents import holds
 from samedevice.data.auditing.tally import OTHER_KEYS, OTHER_SIZE, Cases, FieldTally
 from samedevice.data.auditing.traits import Family, Shape, Traits
-from samedevice.data.batching.errors import dtype_name
 
 _FEW = 0.1  # of the samples: more than this are not proposed for leaving out
 _SKIPS = "`skip_bad=True` leaves them out, with a warning"

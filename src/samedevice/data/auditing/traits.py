@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from samedevice.compat.collation import registered_collation
+from samedevice.compat.tensors import dtype_name
 from samedevice.data.batching.columns import NUMBERS
-from samedevice.data.batching.errors import dtype_name, type_name
+from samedevice.data.batching.errors import type_name
 from samedevice.data.batching.memory import torch_dtype
 from samedevice.data.batching.structure import is_boxed
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.data.auditing.extents import Extent
 from samedevice.data.auditing.faults import Fault, Judge, shape_name
 from samedevice.data.auditing.records import AuditFinding, Field, Group, Sample
@@ -16,7 +17,6 @@ from samedevice.data.auditing.tally import (
     Tally,
 )
 from samedevice.data.auditing.traits import Family, Traits
-from samedevice.data.batching.errors import dtype_name
 from samedevice.data.batching.fields import FieldPath, field_name
 from samedevice.data.batching.joiner import Joiner
 from samedevice.data.collation import Collate

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from samedevice.data.batching.errors import Kind, Misfit, dtype_name, type_name
+from samedevice.compat.tensors import dtype_name
+from samedevice.data.batching.errors import Kind, Misfit, type_name
 from samedevice.data.batching.memory import Allocate, private, torch_dtype
 from samedevice.data.stacking import always_fits, common_dtype, survives_cast
 

@@ -98,7 +98,3 @@ class Misfit(Exception):
 
 def type_name(value: Any) -> str:
     return type(value).__name__
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samedevice.data.batching.errors import dtype_name
+from samedevice.compat.tensors import dtype_name
 from samedevice.data.batching.fields import FieldPath, field_name, tensor_fields
 
 _MOST_WARNINGS = 4  # a batch that is a list of samples has a field for each

@@ -1,4 +1,7 @@
-"""Builders of tensors. Each lands on the device of the reading, whatever the file says."""
+"""Builders of tensors. Each lands on the device of the reading, whatever the file says.
+
+The private names here are what files hold. They are matched as text, and never imported.
+"""
 
 import math
 from typing import TYPE_CHECKING, Any

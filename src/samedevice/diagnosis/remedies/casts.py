@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samedevice.compat.tensors import dtype_name
 from samedevice.diagnosis.case import Case
 from samedevice.diagnosis.remedies.offers import Offers, offer
 from samedevice.diagnosis.remedies.uses import RunningLine, failing_line, operands, running_lines
 from samedevice.diagnosis.scene import resolve
-from samedevice.diagnosis.wording import dtype_name
 from samedevice.fixes import edits, losses
 from samedevice.fixes.edits import Edits
 from samedevice.fixes.scope import Scope

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.compat.tensors import holder_of
+from samedevice.compat.tensors import has_gaps, holder_of
 from samedevice.rules import waits
 from samedevice.virtual.machine import Gpu, is_gpu
 from samedevice.watch.calls import Args, Call, Kwargs, tensors_in
@@ -150,7 +150,4 @@ def waits_before_touching(call: Call, tensor: Tensor, writes: bool) -> bool:
 
 def is_copied_directly(tensor: Tensor) -> bool:
     """Whether a stream reads or writes this host tensor itself, and not a temporary."""
-    if not is_pinned(tensor) or tensor.layout is not torch.strided:
-        return False
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    return is_pinned(tensor) and tensor.layout is torch.strided and not has_gaps(tensor)
